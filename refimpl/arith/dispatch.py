@@ -1,0 +1,92 @@
+"""Chooses the arithmetic that a kernel runs on. The choice never changes a bit."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from refimpl.arith import native
+from refimpl.arith.base import Arithmetic
+from refimpl.arith.casts import select_bits
+from refimpl.arith.double import GradualDoubles
+from refimpl.arith.flushing import Flushing
+from refimpl.arith.widened import Widened
+
+State = TypeVar("State")
+
+# Below this many elements, compiling a second version of a kernel costs more than it saves.
+NATIVE_FROM_SIZE = 4096
+
+
+class Precision(NamedTuple):
+    """A working precision, and what becomes of its subnormals."""
+
+    dtype: np.dtype
+    keep_subnormals: bool = False
+
+    @property
+    def in_hardware(self) -> bool:
+        """Whether XLA has instructions for it."""
+        return self.dtype.itemsize >= 4 and not self.keep_subnormals
+
+    def portable(self) -> Arithmetic:
+        """The implementation that relies on nothing but IEEE doubles and integers."""
+        if self.in_hardware:
+            return Flushing(self.dtype)
+        if self.dtype == jnp.float64:
+            return GradualDoubles()
+        return Widened(self.dtype, self.keep_subnormals)
+
+
+def run(
+    kernel: Callable[[Arithmetic, State, Any], State],
+    precision: Precision,
+    state: State,
+    inputs: Any,
+    *,
+    witness: Array,
+    enabled: Array | None = None,
+) -> State:
+    """`kernel(arithmetic, state, inputs)`, or the bits of `state` if not `enabled`.
+
+    A large state on a CPU takes the processor's own instructions, inside a conditional: it
+    keeps the caller's operations and constants out of the kernel, and lets the portable
+    arithmetic take over if the program fails `native.is_trustworthy(witness)`.
+    The kernel must not close over traced values.
+    """
+
+    def portable(state: State, inputs: Any, witness: Array, enabled: Array | None) -> State:
+        new = kernel(precision.portable(), state, inputs)
+        if enabled is None:
+            return new
+        return jax.tree.map(lambda a, b: select_bits(enabled, a, b), new, state)
+
+    def on_cpu(state: State, inputs: Any, witness: Array, enabled: Array | None) -> State:
+        trusted = native.is_trustworthy(witness)
+        choices = [(native.Native(precision.dtype), trusted), (precision.portable(), ~trusted)]
+        # As two branches of one conditional, they would cost a copy of the state on JAX 0.10.
+        for arithmetic, chosen in choices:
+            chosen = chosen if enabled is None else chosen & enabled
+            state = lax.cond(chosen, partial(kernel, arithmetic), lambda s, _: s, state, inputs)
+        return state
+
+    @jax.custom_batching.custom_vmap
+    def guarded(*arguments: Any) -> State:
+        return lax.platform_dependent(*arguments, cpu=on_cpu, default=portable)
+
+    @guarded.def_vmap
+    def batched(size: int, is_batched: list[Any], *arguments: Any) -> tuple[State, Any]:
+        # Batching would turn the conditionals into selects, and end the isolation.
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+        with jax.enable_x64(True):
+            new = jax.vmap(portable, axes, axis_size=size)(*arguments)
+        return new, jax.tree.map(lambda _: True, new)
+
+    size = max(jnp.size(leaf) for leaf in jax.tree.leaves(state))
+    compute = guarded if precision.in_hardware and size >= NATIVE_FROM_SIZE else portable
+    with jax.enable_x64(True):
+        return compute(state, inputs, witness, enabled)

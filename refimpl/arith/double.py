@@ -1,0 +1,76 @@
+"""f64 arithmetic for hyperparameters, and for tensors that keep their subnormals."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from refimpl.arith import casts, error_free, scaled
+from refimpl.arith.base import Arithmetic
+from refimpl.arith.fences import fence, tie
+
+
+@dataclasses.dataclass(frozen=True)
+class Scalars(Arithmetic):
+    """Doubles that stay far from under- and overflow, as hyperparameters do."""
+
+    dtype = np.dtype(np.float64)
+
+    def load(self, x: ArrayLike) -> Array:
+        return fence(jnp.asarray(x, jnp.float64))
+
+    def store(self, x: Array, dtype: DTypeLike) -> Array:
+        return casts.narrow(x, dtype, keep_subnormals=False)
+
+    def add(self, a: Array, b: Array) -> Array:
+        return tie(a, b) + tie(b, a)
+
+    def mul(self, a: Array, b: Array) -> Array:
+        return fence(a * b)
+
+    def fma(self, a: Array, b: Array, c: Array) -> Array:
+        return error_free.fma(a, b, c)[0]
+
+    def div(self, a: Array, b: Array) -> Array:
+        return fence(a / tie(b, a))
+
+    def sqrt(self, a: Array) -> Array:
+        return fence(jnp.sqrt(a))
+
+
+class GradualDoubles(Scalars):
+    """IEEE doubles with subnormals, also on hardware that flushes."""
+
+    def load(self, x: ArrayLike) -> Array:
+        return casts.widen(jnp.asarray(x), keep_subnormals=True)
+
+    def store(self, x: Array, dtype: DTypeLike) -> Array:
+        return casts.narrow(x, dtype, keep_subnormals=True)
+
+    def add(self, a: Array, b: Array) -> Array:
+        return scaled.add(a, b)
+
+    def mul(self, a: Array, b: Array) -> Array:
+        return scaled.mul(a, b)
+
+    def fma(self, a: Array, b: Array, c: Array) -> Array:
+        return scaled.fma(a, b, c, keep_subnormals=True)
+
+    def div(self, a: Array, b: Array) -> Array:
+        return scaled.div(a, b)
+
+    def sqrt(self, a: Array) -> Array:
+        return scaled.sqrt(a)
+
+    def less(self, a: Array, b: Array) -> Array:
+        return (_rank(a) < _rank(b)) & (a == a) & (b == b)
+
+
+def _rank(x: Array) -> Array:
+    magnitude = casts.magnitude_bits(x)
+    return jnp.where(casts.to_bits(x) < 0, -magnitude, magnitude)
+
+
+SCALARS = Scalars()

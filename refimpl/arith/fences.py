@@ -1,0 +1,18 @@
+"""Identities that XLA cannot see through, and so cannot rewrite across."""
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def fence(x: Array) -> Array:
+    """Keep a product out of an FMA, and any result from merging with the next operation."""
+    return jnp.where(x == x, x, jnp.nan)
+
+
+def tie(x: Array, other: Array) -> Array:
+    """`x` as a function of `other`, for an operation that takes both.
+
+    XLA then sees neither a constant nor a broadcast, which it would fold (`-0 + 0`),
+    reassociate or invert. The result is NaN where `other` is, as the operation's would be.
+    """
+    return jnp.where(other == other, x, other)

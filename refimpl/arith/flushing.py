@@ -1,0 +1,65 @@
+"""f32 and f64 arithmetic that flushes subnormals as x86 does, on every platform."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from refimpl.arith import casts, scaled
+from refimpl.arith.base import Arithmetic
+from refimpl.arith.error_free import sum_to_odd
+from refimpl.arith.fences import fence, tie
+
+
+@dataclasses.dataclass(frozen=True)
+class Flushing(Arithmetic):
+    """Ends each operation with a flush, which is also its fence.
+
+    f32 quotients and roots go through doubles, since GPUs approximate them in f32.
+    """
+
+    dtype: np.dtype
+
+    def load(self, x: ArrayLike) -> Array:
+        x = casts.promote_half(jnp.asarray(x))
+        if x.dtype.itemsize > self.dtype.itemsize:
+            return self._narrow(x)
+        return casts.flush(x).astype(self.dtype)
+
+    def store(self, x: Array, dtype: DTypeLike) -> Array:
+        return casts.narrow(x, dtype, keep_subnormals=False)
+
+    def add(self, a: Array, b: Array) -> Array:
+        return casts.flush(tie(a, b) + tie(b, a))
+
+    def mul(self, a: Array, b: Array) -> Array:
+        return _flush_after_rounding(a * b, twice=fence(2 * a) * b)
+
+    def fma(self, a: Array, b: Array, c: Array) -> Array:
+        if self.dtype == jnp.float64:
+            return scaled.fma(a, b, c, keep_subnormals=False)
+        # Ending on a select also keeps XLA from computing the result anew for each user.
+        return fence(self._narrow(sum_to_odd(self.double(a) * self.double(b), self.double(c))))
+
+    def div(self, a: Array, b: Array) -> Array:
+        b = tie(b, a)
+        if self.dtype == jnp.float64:
+            return _flush_after_rounding(a / b, twice=2 * a / b)
+        return self._narrow(self.double(a) / self.double(b))
+
+    def sqrt(self, a: Array) -> Array:
+        root = jnp.sqrt(self.double(a))
+        return fence(root) if self.dtype == jnp.float64 else self._narrow(root)
+
+    def _narrow(self, x: Array) -> Array:
+        return casts.narrow(x, self.dtype, keep_subnormals=False)
+
+
+def _flush_after_rounding(x: Array, twice: Array) -> Array:
+    """Platforms disagree on what rounds up to the smallest normal number; `twice` does not."""
+    tiny = jnp.finfo(x.dtype).tiny
+    edge = jnp.where(jnp.abs(twice) == 2 * tiny, casts.to_bits(jnp.asarray(tiny)), 0)
+    flushed = casts.from_bits(casts.to_bits(casts.signed_zero(x)) | edge, x.dtype)
+    return jnp.where(jnp.abs(twice) <= 2 * tiny, flushed, x)

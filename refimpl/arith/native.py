@@ -1,0 +1,70 @@
+"""The processor's own instructions: fast, and right only where `is_trustworthy` says so."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from refimpl.arith import casts
+from refimpl.arith.base import Arithmetic
+from refimpl.arith.fences import fence, tie
+
+
+@dataclasses.dataclass(frozen=True)
+class Native(Arithmetic):
+    """f32 or f64 with subnormals flushed, for a kernel that XLA compiles in isolation."""
+
+    dtype: np.dtype
+
+    def load(self, x: ArrayLike) -> Array:
+        return casts.promote_half(jnp.asarray(x)).astype(self.dtype)
+
+    def store(self, x: Array, dtype: DTypeLike) -> Array:
+        return casts.narrow(x, dtype, keep_subnormals=False)
+
+    def add(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def mul(self, a: Array, b: Array) -> Array:
+        return fence(a * b)
+
+    def fma(self, a: Array, b: Array, c: Array) -> Array:
+        if hasattr(lax, "fma"):
+            return lax.fma(*jnp.broadcast_arrays(a, b, c))
+        # The one unfenced product, which LLVM contracts with the sum.
+        return a * b + c
+
+    def div(self, a: Array, b: Array) -> Array:
+        return a / tie(b, a)
+
+    def sqrt(self, a: Array) -> Array:
+        return jnp.sqrt(a)
+
+    def copy(self, a: Array) -> Array:
+        return casts.flush(a)
+
+
+def is_trustworthy(witness: Array) -> Array:
+    """Whether the running program contracts to an FMA and flushes as x86 does.
+
+    The test is part of the program, so it also holds after export to another machine.
+    `witness`, a non-negative int32, keeps it from being decided at compile time. If XLA
+    folds it all the same, the product rounds and the answer is no.
+    """
+    unknown_zero = jnp.minimum(witness, 0)
+
+    def opaque(value: float) -> Array:
+        bits = np.float32(value).view(np.int32)
+        return casts.from_bits(bits + unknown_zero, jnp.float32)
+
+    def is_zero(x: Array) -> Array:
+        return casts.to_bits(x) == 0
+
+    tiny = 2.0**-126
+    contracts = ~is_zero(opaque(1 + 2**-12) * opaque(1 + 2**-12) - opaque(1 + 2**-11))
+    flushes_operands = is_zero(opaque(tiny / 2) * opaque(2.0**100))
+    flushes_results = is_zero(opaque(tiny) * opaque(1 - 2**-24))
+    rounds_first = ~is_zero(opaque(tiny * (1 + 2**-23)) * opaque(1 - 2**-23))
+    return contracts & flushes_operands & flushes_results & rounds_first

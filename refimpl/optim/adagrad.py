@@ -1,0 +1,100 @@
+"""`torch.optim.Adagrad`, fused."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import DTypeLike
+
+from refimpl.arith import SCALARS, Arithmetic, casts
+from refimpl.optim.elementwise import ElementwiseRule, Tail, step_as_double, with_l2_decay
+from refimpl.optim.hyper import Hyperparameter, check_range
+from refimpl.optim.rule import Doubles, Slots
+from refimpl.optim.settings import Settings
+from refimpl.optim.transform import Transform, from_rule
+
+
+class AdagradState(NamedTuple):
+    """`count` numbers the calls, for schedules. The other fields are trees like the parameters."""
+
+    count: Array  # type: ignore[assignment]
+    step: optax.Params
+    sum: optax.Params
+
+
+@dataclasses.dataclass(frozen=True)
+class Adagrad(ElementwiseRule):
+    state_type = AdagradState
+    slot_names = ("sum",)
+
+    def init(self, param: Array, dtype: np.dtype | None, hyper: Doubles) -> Slots:
+        dtype, value = dtype or param.dtype, hyper["initial_accumulator_value"]
+        if dtype.itemsize < 4:  # torch.full goes through f32.
+            value = casts.round_to(value, jnp.float32, keep_subnormals=True)
+        return {
+            "sum": jnp.full_like(param, casts.narrow(value, dtype, keep_subnormals=True), dtype)
+        }
+
+    def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
+        d, one = SCALARS, SCALARS.load(1.0)
+        slowdown = d.fma(d.sub(step_as_double(step), one), hyper["lr_decay"], one)
+        return hyper | {"step_size": d.div(hyper["learning_rate"], slowdown)}
+
+    def formula(
+        self, ar: Arithmetic, p: Array, g: Array, slots: Slots, c: Doubles, tail: Tail
+    ) -> tuple[Array, Slots]:
+        g = with_l2_decay(ar, g, p, c)
+        total = ar.fma(g, g, slots["sum"])
+        denominator = ar.add(ar.sqrt(total), ar.load(c["eps"]))
+        numerator = ar.mul(ar.load(c["step_size"]), g)
+        return ar.sub(p, ar.div(numerator, denominator)), {"sum": total}
+
+
+def adagrad(
+    learning_rate: Hyperparameter = 1e-2,
+    *,
+    lr_decay: Hyperparameter = 0.0,
+    weight_decay: Hyperparameter = 0.0,
+    initial_accumulator_value: Hyperparameter = 0.0,
+    eps: Hyperparameter = 1e-10,
+    maximize: bool = False,
+    fused: bool = True,
+    mask: Any = None,
+    layout: Any = None,
+    match: str = "cpu",
+    opmath: DTypeLike | None = None,
+    state_dtype: DTypeLike | None = None,
+    subnormals: str = "flush",
+) -> Transform:
+    """`torch.optim.Adagrad(fused=True)`, bit for bit::
+
+        g = g + weight_decay * p
+        sum = sum + g * g
+        p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(sum) + eps)
+
+    The options from `fused` on, and the per-step keywords, are in docs/optimizers.md.
+
+    Example:
+        >>> import jax.numpy as jnp, refimpl
+        >>> tx, params = refimpl.adagrad(0.25), jnp.ones(1)
+        >>> params, state = tx.step(jnp.full(1, 3.0), tx.init(params), params)
+        >>> print(params, state.sum)
+        [0.75] [9.]
+
+    Reference:
+        Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic
+        Optimization", 2011.
+    """
+    hyperparameters: dict[str, Any] = {
+        "learning_rate": learning_rate,
+        "lr_decay": lr_decay,
+        "weight_decay": weight_decay,
+        "initial_accumulator_value": initial_accumulator_value,
+        "eps": eps,
+    }
+    check_range(**hyperparameters)
+    settings = Settings(match, opmath, state_dtype, subnormals, fused, mask, layout)
+    return from_rule(Adagrad(bool(maximize)), settings, **hyperparameters)

@@ -1,0 +1,101 @@
+"""Optax's combinators, keeping the exact `step`."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import optax
+
+from refimpl.optim.transform import Transform
+
+
+def chain(*transforms: optax.GradientTransformation) -> Transform:
+    """`optax.chain`, with the same state, and with a `step` that the last transform takes.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, refimpl
+        >>> tx, params = refimpl.chain(optax.clip(1.0), refimpl.sgd(0.25)), jnp.ones(1)
+        >>> print(tx.step(jnp.full(1, 9.0), tx.init(params), params)[0])
+        [0.75]
+    """
+    if not transforms or not isinstance(transforms[-1], Transform):
+        raise TypeError(
+            "refimpl.chain must end in a refimpl optimizer, since a later transform would "
+            "change its exact step; otherwise use optax.chain"
+        )
+    *front, last = transforms
+    whole, before = optax.chain(*transforms), optax.chain(*front)
+
+    def step(grads: Any, state: Any, params: Any, **per_step: Any) -> tuple[Any, Any]:
+        grads, front_state = before.update(grads, state[:-1], params, **per_step)
+        params, last_state = _step(last, grads, state[-1], params, per_step)
+        return params, (*front_state, last_state)  # type: ignore[misc]
+
+    return Transform(whole.init, whole.update, step, _keywords(transforms))
+
+
+def partition(
+    transforms: Mapping[Hashable, optax.GradientTransformation],
+    param_labels: Any | Callable[[optax.Params], Any],
+) -> Transform:
+    """`optax.partition`, with the same state, and with `step`: PyTorch's parameter groups.
+
+    A group with a plain Optax transform has its updates added, as Optax would.
+
+    Example:
+        >>> import jax.numpy as jnp, refimpl
+        >>> groups = {"fast": refimpl.sgd(0.5), "slow": refimpl.sgd(0.25)}
+        >>> tx, params = refimpl.partition(groups, ["fast", "slow"]), [jnp.ones(1), jnp.ones(1)]
+        >>> print(*tx.step(params, tx.init(params), params)[0])
+        [0.5] [0.75]
+    """
+    whole = optax.partition(transforms, param_labels)
+
+    def step(grads: Any, state: Any, params: Any, **per_step: Any) -> tuple[Any, Any]:
+        labels = param_labels(params) if callable(param_labels) else param_labels
+        new_params, new_states = {}, {}
+        for group, transform in transforms.items():
+            inner = state.inner_states[group].inner_state
+            group_grads, group_params = _only(group, labels, grads), _only(group, labels, params)
+            new_params[group], inner = _step(transform, group_grads, inner, group_params, per_step)
+            new_states[group] = optax.MaskedState(inner)
+
+        def pick(label: Hashable, *candidates: Any) -> Any:
+            return dict(zip(new_params, candidates, strict=True))[label]
+
+        return jax.tree.map(pick, labels, *new_params.values()), type(state)(new_states)
+
+    return Transform(whole.init, whole.update, step, _keywords(tuple(transforms.values())))
+
+
+def _only(group: Hashable, labels: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda label, x: x if label == group else optax.MaskedNode(), labels, tree)
+
+
+def _step(
+    transform: optax.GradientTransformation,
+    grads: Any,
+    state: Any,
+    params: Any,
+    per_step: dict[str, Any],
+) -> tuple[Any, Any]:
+    if isinstance(transform, Transform):
+        known = per_step.keys() if transform._keywords is None else transform._keywords
+        return transform.step(
+            grads, state, params, **{k: per_step[k] for k in known & per_step.keys()}
+        )
+    transform = optax.with_extra_args_support(transform)
+    updates, state = transform.update(grads, state, params, **per_step)
+    return optax.apply_updates(params, updates), state
+
+
+def _keywords(transforms: tuple[optax.GradientTransformation, ...]) -> frozenset[str] | None:
+    """What any of them takes, or `None` if one of them does not say."""
+    known: frozenset[str] = frozenset()
+    for transform in transforms:
+        if isinstance(transform, optax.GradientTransformationExtraArgs):
+            keywords = getattr(transform, "_keywords", None)
+            if keywords is None:
+                return None
+            known |= keywords
+    return known

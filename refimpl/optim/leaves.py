@@ -1,0 +1,94 @@
+"""Lines up gradients, state and per-leaf options with the leaves of the parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.tree_util import keystr
+
+from refimpl.arith.casts import FLOATS
+
+
+class Leaves:
+    """The parameters as a flat list, against which other trees are checked and flattened."""
+
+    def __init__(self, params: optax.Params) -> None:
+        flat, self.structure = jax.tree.flatten_with_path(params)
+        self.params = params
+        self.paths = [path for path, _ in flat]
+        self.names = [f"params{keystr(path)}" for path in self.paths]
+        self.arrays = [_float_array(f"params{keystr(path)}", leaf) for path, leaf in flat]
+
+    def unflatten(self, leaves: list[Any]) -> Any:
+        """A tree like the parameters."""
+        return self.structure.unflatten(leaves)
+
+    def flatten(self, name: str, tree: Any) -> list[Any]:
+        """The leaves of a tree like the parameters, where `None` may stand for a leaf."""
+        try:
+            return self.structure.flatten_up_to(tree)
+        except (TypeError, ValueError) as error:
+            cause = str(error).splitlines()[0][:200]
+            raise ValueError(f"{name} and params are different trees: {cause}") from None
+
+    def gradients(self, grads: optax.Updates) -> list[Array | None]:
+        """The gradient of each leaf, or `None` where it has none."""
+        found = []
+        flat = self.flatten("grads", grads)
+        for path, param, leaf in zip(self.paths, self.arrays, flat, strict=True):
+            name = f"grads{keystr(path)}"
+            grad = None if leaf is None else _float_array(name, leaf)
+            if grad is not None and grad.shape != param.shape:
+                raise ValueError(f"{name} has shape {grad.shape}, its parameter {param.shape}")
+            found.append(grad)
+        return found
+
+    def spread(
+        self, name: str, option: Any, is_value: Callable[[Any], bool] = lambda _: False
+    ) -> list[Any]:
+        """An option's value for each leaf, from a prefix of the tree or a function that gives one.
+
+        Entries are found by path, so the option may also cover what `optax.masked` hid.
+        """
+        if callable(option) and jax.tree_util.all_leaves([option]):
+            option = option(self.params)
+        flat = jax.tree.leaves_with_path(option, is_leaf=lambda x: x is None or is_value(x))
+        entries = dict(flat)
+        slots = jax.tree.leaves_with_path(self.params, is_leaf=_is_hole)
+        holes = {path for path, leaf in slots if _is_hole(leaf)}
+        known = {prefix for path, _ in slots for prefix in _prefixes(path)} | {()}
+        for path in entries:
+            if path not in known and holes.isdisjoint(_prefixes(path)):
+                raise ValueError(f"{name}{keystr(path)} matches nothing in params")
+        values = []
+        for path in self.paths:
+            covering = [prefix for prefix in _prefixes(path) if prefix in entries]
+            if not covering:
+                raise ValueError(f"{name} has no entry for params{keystr(path)}")
+            values.append(entries[covering[0]])
+        return values
+
+
+def _float_array(name: str, leaf: Any) -> Array:
+    if not isinstance(leaf, Array | np.ndarray | np.generic | int | float | complex):
+        raise TypeError(f"{name} must be an array, got {type(leaf).__name__}")
+    array = jnp.asarray(leaf)
+    if array.dtype not in FLOATS:
+        raise TypeError(
+            f"{name} is {array.dtype}; it must be float16, bfloat16, float32 or float64"
+        )
+    if getattr(leaf, "dtype", array.dtype) != array.dtype:
+        raise TypeError(f"{name} is float64, which JAX narrows unless jax_enable_x64 is set")
+    return array
+
+
+def _is_hole(node: Any) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def _prefixes(path: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    return [path[:length] for length in range(len(path) + 1)]

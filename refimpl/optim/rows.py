@@ -1,0 +1,127 @@
+"""What FBGEMM's row-wise optimizers have in common."""
+
+import abc
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from refimpl.arith import SCALARS, Arithmetic, casts
+from refimpl.optim.rule import Doubles, Inputs, Layout, Rule, Slots
+
+_AVX2_LANES = 8
+
+
+class RowwiseState(NamedTuple):
+    """`count` numbers the calls, for schedules. The other fields are trees like the parameters.
+
+    `iter` and `max_counter` have a scalar for each table, the others a value for each row.
+    Fields that the chosen mode does not use are `None`.
+    """
+
+    count: Array  # type: ignore[assignment]
+    iter: optax.Params
+    momentum1: optax.Params
+    prev_iter: optax.Params | None
+    row_counter: optax.Params | None
+    max_counter: optax.Params | None
+
+
+class RowRule(Rule):
+    """Treats a leaf as a table, and keeps the bits of the rows that were not looked up."""
+
+    state_type = RowwiseState
+    counter = "iter"
+    keywords = frozenset({"rows", "iteration"})
+    absent_if_zero = frozenset({"max_norm"})
+
+    @abc.abstractmethod
+    def update_rows(
+        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles
+    ) -> tuple[Array, Slots]:
+        """Update every row of `weights`, whose slots are columns. Only `g` is loaded already."""
+
+    def init(self, param: Array, dtype: np.dtype | None, hyper: Doubles) -> Slots:
+        dtypes = {"momentum1": dtype or ("float64" if param.dtype == jnp.float64 else "float32")}
+        return {
+            name: jnp.full(shape, name == "max_counter", dtypes.get(name, "float32"))
+            for name, shape in self.slot_shapes(param.shape).items()
+        }
+
+    def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
+        return hyper | {"iter": SCALARS.load(step), "last_iter": SCALARS.load(previous)}
+
+    def apply(
+        self, ar: Arithmetic, stored: tuple[Array, Slots], inputs: Inputs, layout: Layout
+    ) -> tuple[Array, Slots]:
+        param, slots = stored
+        shape = (math.prod(param.shape[:1]), math.prod(param.shape[1:]))
+        old = param.reshape(shape), {name: slot.reshape(-1, 1) for name, slot in slots.items()}
+        g = inputs.unscaled_grad(ar).reshape(shape)
+        weights, columns = self.update_rows(ar, old[0], g, old[1], inputs.scalars)
+
+        looked_up = inputs.rows
+        if looked_up is None:
+            looked_up = (casts.magnitude_bits(inputs.grad).reshape(shape) != 0).any(axis=1)
+        looked_up = looked_up.reshape(-1, 1)
+        for name in slots.keys() - {"max_counter"}:
+            columns[name] = casts.select_bits(looked_up, columns[name], old[1][name])
+        weights = casts.select_bits(looked_up, weights, old[0])
+        return weights.reshape(param.shape), {n: columns[n].reshape(slots[n].shape) for n in slots}
+
+
+def row_mask(name: str, rows: Any, param: Array) -> Array | None:
+    """The per-step keyword `rows`, which is a mask or a list of ids, as a mask."""
+    if rows is None:
+        return None
+    count = math.prod(param.shape[:1])
+    rows = rows if isinstance(rows, Array) else np.asarray(rows)
+    if rows.dtype == bool:
+        if rows.shape not in (param.shape[:1], ()):
+            raise ValueError(f"rows of {name} has shape {rows.shape}, but there are {count} rows")
+        return jnp.broadcast_to(rows, (count,))
+    if rows.size and not jnp.issubdtype(rows.dtype, jnp.integer):
+        raise TypeError(f"rows of {name} must be a boolean mask or integer ids, got {rows.dtype}")
+    if not isinstance(rows, jax.core.Tracer):
+        ids = np.asarray(rows)
+        if (outside := ids[(ids < 0) | (ids >= count)]).size:
+            raise ValueError(
+                f"rows of {name} holds the id {outside[0]}, but there are {count} rows"
+            )
+        rows = ids.astype(np.int32)
+    return jnp.zeros(count, bool).at[rows].set(True, mode="drop", wrap_negative_indices=False)
+
+
+def sum_of_squares(ar: Arithmetic, x: Array) -> Array:
+    """Each row's sum, from left to right, as a column."""
+    return _add_up(ar, ar.mul(x, x).T)[:, None]
+
+
+def sum_of_squares_in_lanes(ar: Arithmetic, x: Array) -> Array:
+    """Each row's sum as FBGEMM's AVX2 kernel has it: in 8 lanes, then by adjacent pairs."""
+    squares = jnp.pad(ar.mul(x, x), ((0, 0), (0, -x.shape[1] % _AVX2_LANES)))
+    lanes = _add_up(ar, squares.reshape(len(x), -1, _AVX2_LANES).swapaxes(0, 1))
+    while lanes.shape[1] > 1:
+        lanes = ar.add(lanes[:, 0::2], lanes[:, 1::2])
+    return lanes
+
+
+def accumulate(
+    ar: Arithmetic, momentum1: Array, squares: Array, dim: int, c: Doubles
+) -> tuple[Array, Array]:
+    """Add a row's mean square to its state. Returns the stored state and `sqrt(state) + eps`."""
+    total = ar.add(ar.load(momentum1), ar.div(squares, ar.load(float(dim))))
+    return ar.store(total, momentum1.dtype), ar.add(ar.sqrt(total), ar.load(c["eps"]))
+
+
+def descend(ar: Arithmetic, w: Array, g: Array, shrink: Array, step_size: Array) -> Array:
+    """`shrink * w - step_size * g`"""
+    return ar.fma(shrink, w, -ar.mul(step_size, g))
+
+
+def _add_up(ar: Arithmetic, terms: Array) -> Array:
+    return lax.scan(lambda total, term: (ar.add(total, term), None), terms[0], terms[1:])[0]

@@ -1,0 +1,72 @@
+"""What the Optax adapter needs to know about an optimizer."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from refimpl.arith import Arithmetic
+
+Slots = dict[str, Array]
+"""A leaf's state tensors, under upstream's names."""
+
+Doubles = dict[str, Array]
+"""f64 scalars by name."""
+
+Layout = tuple[int, ...] | None
+
+
+class Inputs(NamedTuple):
+    """What one leaf's kernel reads and does not write."""
+
+    grad: Array
+    scalars: Doubles
+    grad_scale: Array | None
+    rows: Array | None
+
+    def unscaled_grad(self, ar: Arithmetic) -> Array:
+        """The gradient in the working precision, divided by the loss scale."""
+        g = ar.load(self.grad)
+        return g if self.grad_scale is None else ar.div(g, ar.load(self.grad_scale))
+
+
+class Rule(abc.ABC):
+    """The update of one leaf. Instances are hashable, and hold only what shapes the program."""
+
+    state_type: ClassVar[Any]
+    """A `NamedTuple` of `count`, the field `counter`, and the slots."""
+
+    counter: ClassVar[str] = "step"
+
+    keywords: ClassVar[frozenset[str]] = frozenset()
+    """Per-step keywords beyond those that every rule takes."""
+
+    absent_if_zero: ClassVar[frozenset[str]] = frozenset({"weight_decay"})
+    """Hyperparameters that are left out of the program when they are 0 for good."""
+
+    @abc.abstractmethod
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """The slots that a leaf of this shape has."""
+
+    @abc.abstractmethod
+    def init(self, param: Array, dtype: np.dtype | None, hyper: Doubles) -> Slots:
+        """Fresh slots, in `dtype` or else in upstream's."""
+
+    @abc.abstractmethod
+    def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
+        """What upstream computes once for a tensor. `step` counts from 1, and follows `previous`."""
+
+    @abc.abstractmethod
+    def apply(
+        self, ar: Arithmetic, stored: tuple[Array, Slots], inputs: Inputs, layout: Layout
+    ) -> tuple[Array, Slots]:
+        """The new parameter and slots, in their storage dtypes."""
+
+    def shared(self, slots: list[Slots]) -> Doubles:
+        """Further hyperparameters that depend on the state of all leaves."""
+        return {}
+
+    def counts(self, hyper: Doubles) -> Array | bool:
+        """Whether this step raises the leaf's counter."""
+        return True

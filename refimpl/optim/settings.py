@@ -1,0 +1,108 @@
+"""The options that optimizers share, checked and resolved for each leaf."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from refimpl.arith import Precision
+from refimpl.arith.casts import FLOATS
+from refimpl.optim.leaves import Leaves
+from refimpl.optim.rule import Layout
+
+
+class LeafSettings(NamedTuple):
+    precision: Precision
+    decays: bool
+    layout: Layout
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Settings:
+    """See "Options of all optimizers" in docs/optimizers.md."""
+
+    match: str
+    opmath: DTypeLike | None
+    state_dtype: DTypeLike | None
+    subnormals: str
+    fused: bool = True
+    mask: Any = None
+    layout: Any = None
+
+    def __post_init__(self) -> None:
+        if self.match != "cpu":
+            raise ValueError(f"match={self.match!r} is not available; the only choice is 'cpu'")
+        if not self.fused:
+            raise ValueError("fused=False is not available: only the fused kernels are reproduced")
+        if self.subnormals not in ("flush", "keep"):
+            raise ValueError(f"subnormals must be 'flush' or 'keep', got {self.subnormals!r}")
+        _float_dtype("opmath", self.opmath)
+        _float_dtype("state_dtype", self.state_dtype)
+
+    def state_dtype_for_init(self) -> np.dtype | None:
+        """`state_dtype`, if JAX can store it."""
+        dtype = _float_dtype("state_dtype", self.state_dtype)
+        if dtype is not None and jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise ValueError("state_dtype=float64 needs jax_enable_x64 (opmath=float64 does not)")
+        return dtype
+
+    def for_leaves(self, leaves: Leaves) -> list[LeafSettings]:
+        """The settings of each leaf."""
+        masks = leaves.spread("mask", self.mask)
+        layouts = leaves.spread("layout", self.layout, is_value=is_int_sequence)
+        return [
+            LeafSettings(
+                self._precision(name, param.dtype),
+                _decays(name, mask),
+                _layout(name, layout, param.ndim),
+            )
+            for name, param, mask, layout in zip(
+                leaves.names, leaves.arrays, masks, layouts, strict=True
+            )
+        ]
+
+    def _precision(self, name: str, storage: np.dtype) -> Precision:
+        dtype = _float_dtype("opmath", self.opmath)
+        if dtype is None:
+            dtype = storage if storage.itemsize >= 4 else np.dtype(np.float32)
+        if dtype.itemsize < 4 and dtype != storage:
+            raise ValueError(
+                f"opmath={dtype} does not suit {name}, which is {storage}: "
+                "choose float64, float32 or the parameter's own dtype"
+            )
+        return Precision(dtype, self.subnormals == "keep")
+
+
+def is_int_sequence(node: Any) -> bool:
+    """Whether a node of an option's tree is one value: axes or ids."""
+    return type(node) in (tuple, list) and all(type(item) is int for item in node)
+
+
+def _float_dtype(name: str, value: DTypeLike | None) -> np.dtype | None:
+    if value is None:
+        return None
+    problem = f"{name} must be float64, float32, bfloat16 or float16, got {value!r}"
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError:
+        raise ValueError(problem) from None
+    if dtype not in FLOATS:
+        raise ValueError(problem)
+    return dtype
+
+
+def _decays(name: str, mask: Any) -> bool:
+    if isinstance(mask, jax.core.Tracer) or jnp.ndim(True if mask is None else mask):
+        raise ValueError(f"mask of {name} must be True or False, known before jit")
+    return mask is None or bool(mask)
+
+
+def _layout(name: str, layout: Any, ndim: int) -> Layout:
+    if layout is None:
+        return None
+    if not is_int_sequence(layout) or sorted(layout) != list(range(ndim)):
+        raise ValueError(f"layout of {name} must be a permutation of its {ndim} axes, got {layout}")
+    return tuple(layout)

@@ -1,0 +1,121 @@
+"""`torch.optim.SGD`, fused."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import DTypeLike
+
+from refimpl.arith import SCALARS, Arithmetic
+from refimpl.optim.elementwise import ElementwiseRule, Tail, in_tail, with_l2_decay
+from refimpl.optim.hyper import Hyperparameter, check_range, is_zero, known_value
+from refimpl.optim.rule import Doubles, Slots
+from refimpl.optim.settings import Settings
+from refimpl.optim.transform import Transform, from_rule
+
+
+class SGDState(NamedTuple):
+    """`count` numbers the calls, for schedules. The other fields are trees like the parameters.
+
+    With momentum, `step` counts the steps that the buffer has taken: 0 stands for PyTorch's
+    missing buffer.
+    """
+
+    count: Array  # type: ignore[assignment]
+    step: optax.Params
+    momentum_buffer: optax.Params | None
+
+
+@dataclasses.dataclass(frozen=True)
+class SGD(ElementwiseRule):
+    has_buffer: bool
+    nesterov: bool
+
+    state_type = SGDState
+    absent_if_zero = frozenset({"weight_decay", "momentum"})
+
+    @property
+    def slot_names(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.has_buffer else ()
+
+    def counts(self, hyper: Doubles) -> Array | bool:
+        return hyper.get("momentum", 0) != 0 if self.has_buffer else True
+
+    def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
+        if "momentum" in hyper and not self.has_buffer:
+            raise ValueError(
+                "a per-step momentum needs a buffer: build sgd with a non-zero momentum"
+            )
+        undamped = SCALARS.sub(SCALARS.load(1.0), hyper["dampening"])
+        return hyper | {"1-dampening": undamped, "step": SCALARS.load(step)}
+
+    def formula(
+        self, ar: Arithmetic, p: Array, g: Array, slots: Slots, c: Doubles, tail: Tail
+    ) -> tuple[Array, Slots]:
+        g = with_l2_decay(ar, g, p, c)
+        if "momentum" in c:
+            old = slots["momentum_buffer"]
+            momentum, undamped = ar.load(c["momentum"]), ar.load(c["1-dampening"])
+            # momentum*old + undamped*g: the vector loop fuses the second product, the tail the first.
+            rounded = ar.mul(in_tail(tail, g, old), in_tail(tail, undamped, momentum))
+            buffer = ar.fma(in_tail(tail, old, g), in_tail(tail, momentum, undamped), rounded)
+            buffer = jnp.where(c["step"] == 1, g, buffer)
+            direction = ar.fma(buffer, momentum, g) if self.nesterov else buffer
+
+            in_use = c["momentum"] != 0
+            slots = {"momentum_buffer": jnp.where(in_use, buffer, old)}
+            g = jnp.where(in_use, direction, g)
+        new_slots = {name: ar.copy(slot) for name, slot in slots.items()}
+        return ar.fma(g, -ar.load(c["learning_rate"]), p), new_slots
+
+
+def sgd(
+    learning_rate: Hyperparameter = 1e-3,
+    *,
+    momentum: Hyperparameter = 0.0,
+    dampening: Hyperparameter = 0.0,
+    weight_decay: Hyperparameter = 0.0,
+    nesterov: bool = False,
+    maximize: bool = False,
+    fused: bool = True,
+    mask: Any = None,
+    layout: Any = None,
+    match: str = "cpu",
+    opmath: DTypeLike | None = None,
+    state_dtype: DTypeLike | None = None,
+    subnormals: str = "flush",
+) -> Transform:
+    """`torch.optim.SGD(fused=True)`, bit for bit::
+
+        g = g + weight_decay * p
+        b = momentum * b + (1 - dampening) * g      # at a leaf's first step, b = g
+        p = p - lr * (g + momentum * b if nesterov else b)
+
+    The options from `fused` on, and the per-step keywords, are in docs/optimizers.md.
+
+    Example:
+        >>> import jax.numpy as jnp, refimpl
+        >>> tx, params = refimpl.sgd(0.25, momentum=0.5, nesterov=True), jnp.ones(1)
+        >>> params, state = tx.step(jnp.ones(1), tx.init(params), params)
+        >>> print(params)
+        [0.625]
+
+    Reference:
+        Sutskever et al., "On the importance of initialization and momentum in deep
+        learning", 2013.
+    """
+    check_range(learning_rate=learning_rate, momentum=momentum, weight_decay=weight_decay)
+    check_range(low=-math.inf, dampening=dampening)
+    if nesterov and (known_value("momentum", momentum) == 0 or known_value("dampening", dampening)):
+        raise ValueError("nesterov needs a positive momentum and no dampening")
+    return from_rule(
+        SGD(bool(maximize), has_buffer=not is_zero(momentum), nesterov=bool(nesterov)),
+        Settings(match, opmath, state_dtype, subnormals, fused, mask, layout),
+        learning_rate=learning_rate,
+        momentum=momentum,
+        dampening=dampening,
+        weight_decay=weight_decay,
+    )

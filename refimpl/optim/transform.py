@@ -1,0 +1,233 @@
+"""The adapter that makes an update rule an Optax transform."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from refimpl import arith
+from refimpl.arith import casts
+from refimpl.arith.fences import fence
+from refimpl.optim import hyper
+from refimpl.optim.leaves import Leaves
+from refimpl.optim.rows import row_mask
+from refimpl.optim.rule import Doubles, Inputs, Layout, Rule, Slots
+from refimpl.optim.settings import Settings, is_int_sequence
+
+
+class Transform(optax.GradientTransformationExtraArgs):
+    """An Optax transform that can also take the step itself.
+
+    Attributes:
+        init: `state = init(params)`.
+        update: `updates, state = update(grads, state, params, **per_step)`. The state is
+            exact; `params + updates` is the exact parameter whenever an addition can be.
+        step: `params, state = step(grads, state, params, **per_step)`, all exact.
+    """
+
+    step: Callable[..., tuple[optax.Params, optax.OptState]]
+    _keywords: frozenset[str] | None
+
+    def __new__(
+        cls, init: Any, update: Any, step: Any, keywords: frozenset[str] | None
+    ) -> "Transform":
+        """`keywords` are those that `step` knows; `None` lets any pass."""
+
+        def checked_step(
+            grads: optax.Updates, state: optax.OptState, params: Any = None, **per_step: Any
+        ) -> tuple[optax.Params, optax.OptState]:
+            _require(params)
+            if keywords is not None and (unknown := sorted(per_step.keys() - keywords)):
+                raise TypeError(f"step got {unknown[0]}=; it takes {', '.join(sorted(keywords))}")
+            return step(grads, state, params, **per_step)
+
+        self = super().__new__(cls, init, update)
+        self.step, self._keywords = checked_step, keywords
+        return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.init, self.update, self.step, self._keywords
+
+
+def from_rule(rule: Rule, settings: Settings, **hyperparameters: hyper.Hyperparameter) -> Transform:
+    """Apply `rule` to each leaf of a tree."""
+    adapter = _Adapter(rule, settings, hyperparameters)
+    return Transform(adapter.init, adapter.update, adapter.step, adapter.keywords)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Adapter:
+    rule: Rule
+    settings: Settings
+    hyperparameters: dict[str, hyper.Hyperparameter]
+
+    @property
+    def keywords(self) -> frozenset[str]:
+        return frozenset({"grad_scale", "found_inf", "active", *self.hyperparameters}).union(
+            self.rule.keywords
+        )
+
+    def init(self, params: optax.Params) -> optax.OptState:
+        leaves = Leaves(params)
+        self.settings.for_leaves(leaves)
+        count = jnp.zeros((), jnp.int32)
+        doubles, dtype = self._doubles({}, count), self.settings.state_dtype_for_init()
+        with jax.enable_x64(True):
+            slots = [self.rule.init(param, dtype, doubles) for param in leaves.arrays]
+        # Each counter gets a buffer of its own, so that the state can be donated.
+        return self._state(leaves, count, [jnp.zeros((), jnp.int32) for _ in slots], slots)
+
+    def step(
+        self,
+        grads: optax.Updates,
+        state: Any,
+        params: optax.Params,
+        *,
+        grad_scale: ArrayLike | None = None,
+        found_inf: ArrayLike | None = None,
+        active: Any = None,
+        rows: Any = None,
+        iteration: ArrayLike | None = None,
+        **overrides: hyper.Hyperparameter,
+    ) -> tuple[optax.Params, optax.OptState]:
+        leaves = Leaves(params)
+        new_params = list(leaves.arrays)
+        steps, slots = self._unpack(leaves, state)
+        doubles = self._doubles(overrides, state.count)
+        with jax.enable_x64(True):
+            doubles |= self.rule.shared(slots)
+        undecayed = {name: value for name, value in doubles.items() if name != "weight_decay"}
+        grad_scale = _scalar("grad_scale", grad_scale, jnp.float32)
+        found_inf = _scalar("found_inf", found_inf, jnp.bool_)
+        iteration = _scalar("iteration", iteration, jnp.int32)
+
+        per_leaf = zip(
+            leaves.gradients(grads),
+            self.settings.for_leaves(leaves),
+            leaves.spread("active", active),
+            leaves.spread("rows", rows, is_value=is_int_sequence),
+            strict=True,
+        )
+        for i, (grad, (precision, decays, layout), is_active, looked_up) in enumerate(per_leaf):
+            if grad is None or is_active is False:
+                continue
+            enabled = None if is_active is True else _scalar("active", is_active, jnp.bool_)
+            if found_inf is not None:
+                enabled = ~found_inf if enabled is None else enabled & ~found_inf
+            looked_up = row_mask(leaves.names[i], looked_up, new_params[i])
+            inputs = Inputs(grad, doubles if decays else undecayed, grad_scale, looked_up)
+            with jax.enable_x64(True):
+                (new_params[i], slots[i]), steps[i] = _step_leaf(
+                    self.rule, precision, layout,
+                    (new_params[i], slots[i]), steps[i], inputs, enabled, iteration,
+                )  # fmt: skip
+        count = optax.safe_increment(state.count)
+        return leaves.unflatten(new_params), self._state(leaves, count, steps, slots)
+
+    def update(
+        self, updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        _require(params)
+        # Optax hands every keyword to every transform of a chain.
+        per_step = {name: value for name, value in extra_args.items() if name in self.keywords}
+        new_params, state = self.step(updates, state, params, **per_step)
+        leaves = Leaves(params)
+        triples = zip(
+            jax.tree.leaves(new_params), leaves.arrays, leaves.gradients(updates), strict=True
+        )
+        differences = [
+            _difference(new, old, (old if grad is None else grad).dtype)
+            for new, old, grad in triples
+        ]
+        return leaves.unflatten(differences), state
+
+    def _doubles(self, overrides: dict[str, hyper.Hyperparameter], count: Array) -> Doubles:
+        return {
+            name: hyper.evaluate(name, value, count)
+            for name, value in (self.hyperparameters | overrides).items()
+            if not (name in self.rule.absent_if_zero and hyper.is_zero(value))
+        }
+
+    def _state(self, leaves: Leaves, count: Array, steps: list[Array], slots: list[Slots]) -> Any:
+        fields = dict.fromkeys(self.rule.state_type._fields)
+        for name in slots[0] if slots else ():
+            fields[name] = leaves.unflatten([leaf[name] for leaf in slots])
+        fields |= {"count": count, self.rule.counter: leaves.unflatten(steps)}
+        return self.rule.state_type(**fields)
+
+    def _unpack(self, leaves: Leaves, state: Any) -> tuple[list[Array], list[Slots]]:
+        if not isinstance(state, self.rule.state_type):
+            raise TypeError(
+                f"state must be the {self.rule.state_type.__name__} that init gave, got "
+                f"{type(state).__name__}; the arguments are (grads, state, params)"
+            )
+        steps = leaves.flatten("state", getattr(state, self.rule.counter))
+        expected = [self.rule.slot_shapes(param.shape) for param in leaves.arrays]
+        slots: list[Slots] = [{} for _ in steps]
+        for name in expected[0] if expected else ():
+            if getattr(state, name) is None:
+                raise ValueError(
+                    f"state has no {name}: it comes from a differently built optimizer"
+                )
+            for i, slot in enumerate(leaves.flatten(f"state.{name}", getattr(state, name))):
+                if jnp.shape(slot) != expected[i][name]:
+                    raise ValueError(
+                        f"state.{name} of {leaves.names[i]} has shape {jnp.shape(slot)}, "
+                        f"not {expected[i][name]}"
+                    )
+                slots[i][name] = jnp.asarray(slot)
+        return steps, slots
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _step_leaf(
+    rule: Rule,
+    precision: arith.Precision,
+    layout: Layout,
+    stored: tuple[Array, Slots],
+    before: Array,
+    inputs: Inputs,
+    enabled: Array | None,
+    iteration: Array | None,
+) -> tuple[tuple[Array, Slots], Array]:
+    step = optax.safe_increment(before) if iteration is None else iteration
+    counted = jnp.logical_and(rule.counts(inputs.scalars), True if enabled is None else enabled)
+    if stored[0].size:
+        inputs = inputs._replace(scalars=rule.scalars(inputs.scalars, step, before))
+        kernel = functools.partial(rule.apply, layout=layout)
+        stored = arith.run(kernel, precision, stored, inputs, witness=before, enabled=enabled)
+    return stored, jnp.where(counted, step, before)
+
+
+@_step_leaf.__wrapped__.defjvp  # type: ignore[attr-defined]
+def _refuse_derivative(*_: Any) -> NoReturn:
+    # Bit operations have a derivative of zero, which would give a wrong one silently.
+    raise TypeError("refimpl's optimizers are not differentiable, nor are the fused originals")
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _difference(new: Array, old: Array, dtype: np.dtype) -> Array:
+    difference = casts.promote_half(new) - fence(casts.promote_half(old))
+    # Adding -0 changes nothing, not even the sign of a zero or an infinity.
+    return jnp.where(casts.to_bits(new) == casts.to_bits(old), -0.0, difference).astype(dtype)
+
+
+def _require(params: Any) -> None:
+    if params is None:
+        raise ValueError("params is missing: the arguments are (grads, state, params)")
+
+
+def _scalar(name: str, value: Any, dtype: Any) -> Array | None:
+    if value is None:
+        return None
+    if jnp.size(value) != 1:
+        raise ValueError(f"{name} must have one element, got shape {jnp.shape(value)}")
+    return jnp.asarray(value).astype(dtype).reshape(())
