@@ -1,0 +1,40 @@
+"""The evidence that refimpl has upstream's bits. Importing this needs neither JAX nor torch."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from parity.oracles.recorder import Recorder
+
+__all__ = ["record"]
+
+
+def record(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    steps: int | Iterable[int] | None = None,
+    full_every: int = 10,
+) -> "Recorder":
+    """Record a fused `torch.optim` optimizer or an FBGEMM embedding module, for `parity check`.
+
+    Args:
+        source: `Adam`, `AdamW`, `SGD`, `Adagrad` or `SplitTableBatchedEmbeddingBagsCodegen`.
+        path: A new folder, which is written as the run goes, or a new `.safetensors` file,
+            which is held in memory until the end.
+        steps: How many steps to record, or which; the next one is number 0. By default, all.
+        full_every: Every step stores a digest of each output. Every so many steps, and at
+            the first and last, the outputs themselves are stored, to locate a mismatch.
+
+    Returns:
+        The recorder. It finishes by itself after the last chosen step or when Python exits;
+        `close()` or a `with` block finishes it earlier.
+    """
+    import torch
+
+    from parity.oracles.fbgemm_recorder import TableRecorder
+    from parity.oracles.torch_recorder import OptimizerRecorder
+
+    recorder = OptimizerRecorder if isinstance(source, torch.optim.Optimizer) else TableRecorder
+    return recorder(source, path, steps, full_every)

@@ -1,0 +1,26 @@
+"""Which upstream builds `match="cpu"` stands for."""
+
+import re
+from typing import Any
+
+_COVERED = {
+    "device": ("cpu",),
+    "machine": ("x86_64",),
+    "system": ("Linux",),
+    "instruction_set": ("AVX2",),
+}
+_COVERED_RELEASES = {"torch": ((2, 13, 0), (2, 14, 1)), "fbgemm": ((1, 8, 0),)}
+
+
+def release(version: Any) -> tuple[int, ...]:
+    """`"2.13.0+cpu"` as `(2, 13, 0)`."""
+    return tuple(int(number) for number in re.findall(r"\d+", str(version))[:3])
+
+
+def uncovered(provenance: dict[str, Any]) -> list[str]:
+    """What sets this build apart from those that refimpl was checked against."""
+    library = "fbgemm" if "fbgemm" in provenance else "torch"
+    keys = [key for key, covered in _COVERED.items() if provenance.get(key) not in covered]
+    if release(provenance.get(library)) not in _COVERED_RELEASES[library]:
+        keys.append(library)
+    return [f"{key} {provenance.get(key, 'unknown')}" for key in keys]

@@ -1,0 +1,46 @@
+"""What every case has."""
+
+import dataclasses
+import zlib
+from typing import Any, ClassVar
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A run of an upstream kernel.
+
+    Attributes:
+        label: Sets it apart from other cases of its kernel and dtype.
+        options: In upstream's own terms.
+        data: The kind of gradients: see `data.py`.
+        cycle: How many different gradients there are.
+        unverified: Why no oracle can record it, if none can.
+    """
+
+    library: ClassVar[str]
+    driver: ClassVar[str]
+
+    kernel: str
+    dtype: str
+    label: str
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    steps: int = 12
+    data: str = "normal"
+    cycle: int = 12
+    unverified: str = ""
+
+    @property
+    def name(self) -> str:
+        """Also the golden's path."""
+        return f"{self.library}/{self.kernel}-{self.dtype}-{self.label}"
+
+    @property
+    def full_every(self) -> int:
+        """Short runs keep every output, so that a failure shows its first wrong element."""
+        return 1 if self.steps <= 20 else max(10, self.steps // 4)
+
+    def generator(self) -> np.random.Generator:
+        """The source of its inputs. Traces store them, so NumPy may change the stream."""
+        return np.random.default_rng(zlib.crc32(self.name.encode()))

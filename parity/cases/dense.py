@@ -1,0 +1,97 @@
+"""Cases for PyTorch's fused optimizers."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from parity.cases.case import Case
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseCase(Case):
+    """Attributes:
+    shapes: One for each parameter. 47 elements leave the longest tail in every dtype.
+    weights: The kind of the first weights.
+    second_group: Options for the last parameter, in a group of its own.
+    scheduler: A class of `torch.optim.lr_scheduler`, and its arguments.
+    loss_scale: Passed as `grad_scale`; `overflows` are the steps with `found_inf`.
+    absent: The steps at which the first parameter has no gradient.
+    silent_from: The step from which all gradients are zero.
+    """
+
+    library = "torch"
+    driver = "torch_driver"
+
+    shapes: tuple[tuple[int, ...], ...] = ((47,),)
+    weights: str = "normal"
+    second_group: dict[str, Any] | None = None
+    scheduler: tuple[str, dict[str, Any]] | None = None
+    loss_scale: float | None = None
+    overflows: tuple[int, ...] = ()
+    absent: tuple[int, ...] = ()
+    silent_from: int | None = None
+    channels_last: bool = False
+    tensor_lr: bool = False
+    flush_denormal: bool = False
+
+
+_LANES = {"float32": 8, "float64": 4, "bfloat16": 16, "float16": 16}
+_MOMENTUM = {"lr": 0.03, "momentum": 0.9, "dampening": 0.1}
+_NESTEROV = {"lr": 0.03, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "maximize": True}
+_AMSGRAD = {"lr": 0.02, "betas": (0.3, 0.9), "amsgrad": True, "weight_decay": 0.1, "maximize": True}
+_ADAGRAD = {
+    "lr_decay": 0.03,
+    "weight_decay": 0.1,
+    "initial_accumulator_value": 0.1,
+    "maximize": True,
+}
+_SCALED: dict[str, Any] = {"loss_scale": 3.7, "overflows": (2, 3, 7)}
+_SPECIAL: dict[str, Any] = {"data": "special", "weights": "special", "shapes": ((127,),)}
+_TINY: dict[str, Any] = {"data": "tiny", "weights": "tiny"}
+_LONG: dict[str, Any] = {"steps": 1000, "cycle": 7}
+# Large enough for the hardware's own instructions.
+_LARGE: dict[str, Any] = {"shapes": ((4111,),), "steps": 100, "cycle": 3}
+_ONE_CYCLE = ("OneCycleLR", {"max_lr": 0.1, "total_steps": 60})
+
+
+def _in_every_dtype(dtype: str) -> Iterator[DenseCase]:
+    lanes = _LANES[dtype]
+    around = ((lanes - 1,), (lanes,), (lanes + 1,))
+    yield DenseCase("adamw", dtype, "long", {"lr": 0.01}, **_LONG)
+    yield DenseCase("adam", dtype, "all-options", _AMSGRAD, **_SCALED, **_SPECIAL)
+    yield DenseCase("sgd", dtype, "sizes", _MOMENTUM, shapes=around)
+    yield DenseCase("sgd", dtype, "all-options", _NESTEROV, **_SCALED, **_SPECIAL)
+    yield DenseCase("adagrad", dtype, "long", {"lr": 0.03}, **_LONG)
+    yield DenseCase("adagrad", dtype, "all-options", _ADAGRAD, **_SCALED, **_SPECIAL)
+
+
+DENSE_CASES = (
+    *(case for dtype in _LANES for case in _in_every_dtype(dtype)),
+    DenseCase("adam", "float32", "sizes", shapes=((), (0,), (7,), (8,), (3, 3))),
+    DenseCase("adam", "bfloat16", "sizes", {"lr": 0.1}, shapes=((15,), (16,), (17,))),
+    DenseCase("adam", "float32", "no-momentum", {"betas": (0.0, 0.99), "eps": 0.0}, **_SPECIAL),
+    DenseCase("adam", "float32", "silent", silent_from=1, **_LONG),
+    DenseCase("adamw", "float32", "tiny", {"amsgrad": True}, **_TINY),
+    DenseCase("adamw", "float16", "tiny", **_TINY),
+    DenseCase("adamw", "float32", "flushed", data="small", weights="small", flush_denormal=True),
+    DenseCase("adamw", "float32", "large", **_LARGE),
+    DenseCase("adamw", "bfloat16", "large", {"lr": 0.01, "amsgrad": True}, **_LARGE),
+    DenseCase("adamw", "float32", "one-cycle", scheduler=_ONE_CYCLE, steps=60),
+    DenseCase(
+        "adamw", "float32", "groups", {"amsgrad": True}, steps=40,
+        shapes=((13, 7), (11,)), second_group={"lr": 0.05, "weight_decay": 0.0},
+        scheduler=("ReduceLROnPlateau", {"patience": 2, "factor": 0.7}), absent=(0, 1, 5, 20),
+    ),
+    DenseCase(
+        "adamw", "float32", "channels-last", shapes=((3, 5, 3, 3),), channels_last=True,
+        tensor_lr=True,
+    ),
+    DenseCase("sgd", "float32", "plain", {"lr": 0.1}, **_LONG),
+    DenseCase("sgd", "float32", "large", _MOMENTUM | {"weight_decay": 0.01}, **_LARGE),
+    DenseCase("sgd", "float32", "one-cycle", _MOMENTUM, scheduler=_ONE_CYCLE, steps=60),
+    DenseCase("sgd", "float32", "first-overflows", _MOMENTUM, loss_scale=2.0, overflows=(0,)),
+    DenseCase("sgd", "float64", "tiny", _MOMENTUM, **_TINY),
+    DenseCase("sgd", "bfloat16", "tiny", _MOMENTUM, **_TINY),
+    DenseCase("adagrad", "float32", "tiny", **_TINY),
+    DenseCase("adagrad", "float64", "large", _ADAGRAD, **_LARGE),
+)  # fmt: skip

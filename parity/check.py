@@ -1,0 +1,129 @@
+"""Replays a trace and gives the verdict."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from parity import compare
+from parity.builds import uncovered
+from parity.defects import DEFECTS, Builder, Defect
+from parity.errors import InputError
+from parity.replay import Tensors, family_of
+from parity.trace.format import Step
+from parity.trace.reader import Part, Trace
+from parity.verdict import Located, Mismatch, Result, Verdict
+
+Outputs = Iterator[tuple[Step[np.ndarray], Tensors]]
+
+_ATTEMPTS: tuple[dict[str, str], ...] = ({}, {"subnormals": "keep"})
+
+
+def check_trace(name: str, trace: Trace) -> Result:
+    """Replay with refimpl's defaults; if the bits differ, with known defects and subnormals."""
+    try:
+        return _check(name, trace)
+    except InputError:
+        raise
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
+        raise InputError(f"{trace.path}: cannot be replayed ({cause})") from error
+
+
+def _check(name: str, trace: Trace) -> Result:
+    first, family = trace.parts[0], family_of(trace.parts[0])
+    dtypes = _distinct(map(family.dtypes, trace.parts))
+    apart = uncovered(first.provenance)
+    result = functools.partial(
+        Result,
+        name,
+        first.kernel,
+        ",".join(dtypes),
+        _distinct(map(family.describe, trace.parts)),
+        steps=sum(part.length for part in trace.parts),
+        tensors=_distinct(part.header["columns"]["digests"] for part in trace.parts),
+        notes=[f"recorded on a build that no match covers: {', '.join(apart)}"] if apart else [],
+        provenance=first.provenance,
+    )
+    suspects = [defect for defect in DEFECTS if any(map(defect.applies, trace.parts))]
+
+    mismatches = []
+    with jax.enable_x64("float64" in dtypes):
+        for needs in _ATTEMPTS:
+            mismatch = _first_mismatch(_replay(trace, needs, ()))
+            if mismatch is None:
+                return result(Verdict.EXACT, needs=needs)
+            mismatches.append(mismatch)
+            for defects in _subsets(suspects):
+                unchecked = tuple(end for defect in defects for end in defect.unchecked)
+                if _first_mismatch(_replay(trace, needs, defects), unchecked) is None:
+                    named = {defect.name: defect.summary for defect in defects}
+                    return result(Verdict.DEFECT, needs=needs, defects=named, mismatch=mismatch)
+    # If subnormals explain the earliest difference, the later one is the news.
+    return result(Verdict.FAIL, mismatch=max(reversed(mismatches), key=lambda found: found.step))
+
+
+def _replay(trace: Trace, keywords: dict[str, Any], defects: Sequence[Defect]) -> Outputs:
+    tensors: Tensors = {}
+    built, take_step = None, None
+    for part in trace.parts:
+        program = part.kernel, part.options, part.constants, part.varying, part.occasional
+        if take_step is None or program != built:
+            built, take_step = program, _builder(part, keywords, defects)(part)
+        for step in part.steps():
+            tensors = take_step(step.before or tensors, step)
+            yield step, tensors
+
+
+def _builder(part: Part, keywords: dict[str, Any], defects: Sequence[Defect]) -> Builder:
+    build: Builder = lambda part: family_of(part).build(part, keywords)  # noqa: E731
+    for defect in defects:
+        if defect.applies(part):
+            build = functools.partial(defect.model, build)
+    return build
+
+
+def _first_mismatch(outputs: Outputs, unchecked: tuple[str, ...] = ()) -> Mismatch | None:
+    mismatch = None
+    for step, tensors in outputs:
+        if missing := (step.before.keys() | step.after.keys()) - step.digests.keys():
+            raise ValueError(f"step {step.number} has no digest of {min(missing)}")
+        if not step.digests:
+            raise ValueError(f"step {step.number} has no outputs")
+        ours = {n: np.asarray(tensors[n]) for n in step.digests if not n.endswith(unchecked)}
+        full = {n: compare.difference(step.after[n], ours[n]) for n in ours if n in step.after}
+        differences = {name: found for name, found in full.items() if found}
+        if mismatch is None:
+            wrong = (
+                n for n in ours if n in differences or compare.digest(ours[n]) != step.digests[n]
+            )
+            if (name := next(wrong, None)) is not None:
+                mismatch = Mismatch(step.number, name)
+        if mismatch and differences:
+            _locate(mismatch, step, differences)
+            break
+    return mismatch
+
+
+def _locate(
+    mismatch: Mismatch, step: Step[np.ndarray], differences: dict[str, compare.Difference]
+) -> None:
+    name = mismatch.tensor if mismatch.tensor in differences else next(iter(differences))
+    first = differences[name]
+    distances = [found.max_ulp for found in differences.values()]
+    mismatch.located = Located(step.number, name, first.index, first.expected, first.actual)
+    mismatch.differing = sum(found.count for found in differences.values())
+    mismatch.elements = sum(tensor.size for tensor in step.after.values())
+    mismatch.max_ulp = None if None in distances else max(filter(None, distances), default=0)
+
+
+def _subsets(defects: list[Defect]) -> Iterator[tuple[Defect, ...]]:
+    for size in range(1, len(defects) + 1):
+        yield from itertools.combinations(defects, size)
+
+
+def _distinct(lists: Iterable[list[str]]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain.from_iterable(lists)))

@@ -1,0 +1,141 @@
+"""The `parity` command. Exit status: 0 all is well, 1 a mismatch, 2 bad usage or input."""
+
+import argparse
+import concurrent.futures
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from parity import goldens, report
+from parity.cases import CASES, Case
+from parity.errors import InputError
+from parity.verdict import Result, Verdict
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (InputError, OSError) as error:
+        print(f"parity: {report.printable(str(error))}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument(
+        "-k", dest="filters", action="append", default=[], metavar="TEXT",
+        help="only names that contain TEXT; if given several times, any of them",
+    )  # fmt: skip
+    shared.add_argument("--python", metavar="PATH", help="the interpreter that has the oracles")
+
+    parser = argparse.ArgumentParser("parity", description="Check refimpl against real kernels.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    about = "replay the goldens, or your own traces, and compare every bit"
+    check = commands.add_parser("check", parents=[shared], help=about, description=about)
+    check.add_argument(
+        "paths", nargs="*", type=Path, metavar="PATH", help="a trace, or a folder of them"
+    )
+    check.add_argument("--live", action="store_true", help="ask the installed PyTorch and FBGEMM")
+    check.add_argument("--json", action="store_true", help="print JSON instead of the table")
+    check.set_defaults(run=_check)
+
+    about = "write goldens from the real kernels"
+    record = commands.add_parser("record", parents=[shared], help=about, description=about)
+    record.add_argument(
+        "--out", type=Path, default=goldens.GOLDEN, metavar="DIR", help="another folder"
+    )
+    record.add_argument("--force", action="store_true", help="replace goldens that exist")
+    record.set_defaults(run=_record)
+    return parser
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    if arguments.live and arguments.paths:
+        raise InputError("--live checks the built-in cases, and takes no PATH")
+    if arguments.python and not arguments.live:
+        raise InputError("--python needs --live")
+    if arguments.paths:
+        from parity.trace.reader import find_traces
+
+        found = {str(trace): trace for path in arguments.paths for trace in find_traces(path)}
+        results = _replay({name: found[name] for name in _matching(list(found), arguments.filters)})
+    else:
+        results = _check_cases(arguments)
+    if arguments.json:
+        report.print_json(results)
+    else:
+        report.print_table(results, list_tensors=bool(arguments.paths))
+    return int(any(result.verdict == Verdict.FAIL for result in results))
+
+
+def _check_cases(arguments: argparse.Namespace) -> list[Result]:
+    cases = [CASES[name] for name in _matching(list(CASES), arguments.filters)]
+    recordable = [case for case in cases if not case.unverified]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch) if arguments.live else goldens.GOLDEN
+        if arguments.live:
+            _record_cases(recordable, folder, arguments.python, replace=False)
+        results = _replay({case.name: goldens.path_of(case, folder) for case in recordable})
+    return results + [
+        Result(
+            case.name, case.kernel, case.dtype, [case.label], Verdict.UNVERIFIED,
+            notes=[case.unverified],
+        )
+        for case in cases
+        if case.unverified
+    ]  # fmt: skip
+
+
+def _replay(paths: dict[str, Path]) -> list[Result]:
+    # Imported late, so that a machine without JAX can record.
+    from parity.trace.reader import open_trace
+
+    traces = {name: open_trace(path) for name, path in paths.items()}
+
+    from parity.check import check_trace
+
+    results = []
+    # Most of the time goes to XLA's compiler, which releases the GIL.
+    pool = concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1))
+    with pool, _progress("replaying", len(traces)) as advance:
+        for result in pool.map(check_trace, traces, traces.values()):
+            results.append(result)
+            advance()
+    return results
+
+
+def _record(arguments: argparse.Namespace) -> int:
+    names = [name for name, case in CASES.items() if not case.unverified]
+    cases = [CASES[name] for name in _matching(names, arguments.filters)]
+    _record_cases(cases, arguments.out, arguments.python, arguments.force)
+    print(f"recorded {len(cases)} in {report.printable(str(arguments.out))}")
+    return 0
+
+
+def _record_cases(cases: list[Case], folder: Path, python: str | None, replace: bool) -> None:
+    with _progress("recording", len(cases)) as advance:
+        goldens.record_goldens(cases, folder, python or sys.executable, replace, advance)
+
+
+def _matching(names: list[str], filters: list[str]) -> list[str]:
+    for text in filters:
+        if not any(text in name for name in names):
+            raise InputError(f"-k {text!r} matches nothing; names look like {names[0]}")
+    return [name for name in names if not filters or any(text in name for text in filters)]
+
+
+@contextlib.contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(label, total=total)
+        yield lambda: progress.advance(task)

@@ -1,0 +1,38 @@
+"""Where the goldens are, and how new ones get there."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from parity.cases import Case
+from parity.errors import InputError
+from parity.oracles.process import run_oracle
+from parity.trace.format import SUFFIX
+
+_INSTALLED = Path(__file__).parent / "golden"
+GOLDEN = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parent.parent / "golden"
+
+
+def path_of(case: Case, folder: Path = GOLDEN) -> Path:
+    """The file that holds a case's trace."""
+    return folder / (case.name + SUFFIX)
+
+
+def record_goldens(
+    cases: Sequence[Case], folder: Path, python: str, replace: bool, done: Callable[[], None]
+) -> None:
+    """Record all the cases first and move them in afterwards, so that a failure changes nothing."""
+    existing = [path for case in cases if (path := path_of(case, folder)).exists()]
+    if existing and not replace:
+        others = f", as do {len(existing) - 1} more" if len(existing) > 1 else ""
+        raise InputError(f"{existing[0]} exists{others}: pass --force to replace, or use --out")
+    with tempfile.TemporaryDirectory() as scratch:
+        run_oracle(python, [case.name for case in cases], Path(scratch), done)
+        for case in cases:
+            target = path_of(case, folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # The rename is atomic only within one file system.
+            unfinished = target.with_name(f".{target.name}.tmp")
+            shutil.move(path_of(case, Path(scratch)), unfinished)
+            unfinished.replace(target)

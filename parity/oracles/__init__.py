@@ -1,0 +1,1 @@
+"""Drives and records the real kernels. Nothing here imports JAX."""

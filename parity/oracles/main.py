@@ -1,0 +1,32 @@
+"""The oracle's process: runs cases on the real kernels, with a recorder attached."""
+
+import importlib
+import importlib.util
+from pathlib import Path
+
+from parity.oracles.process import DONE, REFUSED
+
+_TORCH = "pip install torch==2.13.0 numpy safetensors, or name another interpreter with --python"
+_ADVICE = {
+    "torch": _TORCH,
+    "numpy": _TORCH,
+    "safetensors": _TORCH,
+    "fbgemm_gpu": "pip install torch==2.13.0 fbgemm-gpu-cpu==1.8.0, or leave it out with -k torch/",
+}
+
+
+def main(folder: str, names: list[str]) -> None:
+    """Record the named cases, and print a line after each."""
+    needs_fbgemm = any(name.startswith("fbgemm/") for name in names)
+    for module in ["torch", "numpy", "safetensors", *(["fbgemm_gpu"] if needs_fbgemm else [])]:
+        if importlib.util.find_spec(module) is None:
+            print(f"{REFUSED}has no {module}: {_ADVICE[module]}", flush=True)
+            return
+    # These need NumPy, which may have been missing.
+    from parity.cases import CASES
+    from parity.trace.format import SUFFIX
+
+    for case in map(CASES.__getitem__, names):
+        driver = importlib.import_module(f"parity.oracles.{case.driver}")
+        driver.run(case, Path(folder) / (case.name + SUFFIX))
+        print(DONE, flush=True)

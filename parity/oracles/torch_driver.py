@@ -1,0 +1,72 @@
+"""Runs a case on one of PyTorch's fused optimizers."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parity.cases.data import draw
+from parity.cases.dense import DenseCase
+from parity.oracles.torch_recorder import OptimizerRecorder
+
+_CLASSES = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "adagrad": "Adagrad"}
+
+
+def run(case: DenseCase, path: Path) -> None:
+    """Record the case at `path`."""
+    rng = case.generator()
+
+    def tensors(kind: str) -> list[torch.Tensor]:
+        drawn = [torch.as_tensor(draw(rng, kind, shape, case.dtype)) for shape in case.shapes]
+        order = torch.channels_last if case.channels_last else torch.preserve_format
+        return [x.to(getattr(torch, case.dtype), memory_format=order) for x in drawn]
+
+    params = tensors(case.weights)
+    gradients = [tensors(case.data) for _ in range(case.cycle)]
+    optimizer = _optimizer(case, params)
+    scheduler = None
+    if case.scheduler:
+        scheduler = getattr(torch.optim.lr_scheduler, case.scheduler[0])(
+            optimizer, **case.scheduler[1]
+        )
+
+    with _modes(case), OptimizerRecorder(optimizer, path, case.steps, case.full_every):
+        for step in range(case.steps):
+            silent = case.silent_from is not None and step >= case.silent_from
+            for param, grad in zip(params, gradients[step % case.cycle], strict=True):
+                param.grad = torch.zeros_like(grad) if silent else grad.clone()
+            if step in case.absent:
+                params[0].grad = None
+            if case.loss_scale is not None:
+                optimizer.grad_scale = torch.tensor(case.loss_scale)
+                optimizer.found_inf = torch.tensor(float(step in case.overflows))
+            optimizer.step()
+            if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+                scheduler.step(rng.random())
+            elif scheduler:
+                scheduler.step()
+
+
+def _optimizer(case: DenseCase, params: list[torch.Tensor]) -> Any:
+    groups: list[dict[str, Any]] = [{"params": params}]
+    if case.second_group is not None:
+        groups = [{"params": params[:-1]}, {"params": params[-1:]} | case.second_group]
+    options = case.options | ({"lr": torch.tensor(0.013)} if case.tensor_lr else {})
+    return getattr(torch.optim, _CLASSES[case.kernel])(groups, fused=True, **options)
+
+
+@contextlib.contextmanager
+def _modes(case: DenseCase) -> Iterator[None]:
+    # Flushing is set for one thread only. Deterministic mode fills torch.empty with NaN.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if case.flush_denormal else threads)
+    torch.set_flush_denormal(case.flush_denormal)
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)

@@ -1,0 +1,123 @@
+"""Records a fused `torch.optim` optimizer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from parity.errors import InputError
+from parity.oracles.recorder import Recorder, Tensors
+from parity.trace.writer import dtype_name
+
+# AdamW derives from Adam, so it comes first.
+_KERNELS = {
+    torch.optim.AdamW: "adamw",
+    torch.optim.Adam: "adam",
+    torch.optim.SGD: "sgd",
+    torch.optim.Adagrad: "adagrad",
+}
+_FLAGS = ("amsgrad", "maximize", "nesterov", "decoupled_weight_decay")
+_SCALARS = ("lr", "eps", "weight_decay", "momentum", "dampening", "lr_decay")
+# Schedulers leave keys of their own in a group, so each kernel names what it reads.
+_READS = {
+    "adam": ("eps", "amsgrad", "decoupled_weight_decay"),
+    "adamw": ("eps", "amsgrad", "decoupled_weight_decay"),
+    "sgd": ("momentum", "dampening", "nesterov"),
+    "adagrad": ("eps", "lr_decay"),
+}
+
+
+class OptimizerRecorder(Recorder):
+    """A step is a call of `optimizer.step`."""
+
+    def _identify(self) -> tuple[str, dict[str, Any]]:
+        kernels = [name for kind, name in _KERNELS.items() if isinstance(self._source, kind)]
+        if not kernels:
+            raise InputError(
+                f"cannot record {type(self._source).__name__}: refimpl has PyTorch's "
+                "Adam, AdamW, SGD and Adagrad"
+            )
+        self._kernel = kernels[0]
+        self._require_fused()
+        devices = {param.device.type for _, _, param in self._parameters()}
+        return self._kernel, {"device": ",".join(sorted(devices))}
+
+    def _attach(self) -> list[RemovableHandle]:
+        return [
+            self._source.register_step_pre_hook(self._before_step),
+            self._source.register_step_post_hook(lambda *_: self._end()),
+        ]
+
+    def _state(self) -> Tensors:
+        tensors = {}
+        for _, name, param in self._parameters():
+            state = {"param": param} | self._source.state.get(param, {})
+            tensors |= {f"{name}/{key}": x for key, x in state.items() if x is not None}
+        return tensors
+
+    def _before_step(
+        self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if not self._is_wanted:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._capture()
+            return None
+
+        def closure_then_capture() -> Any:
+            loss = closure()
+            self._capture()
+            return loss
+
+        return args[:1], kwargs | {"closure": closure_then_capture}
+
+    def _capture(self) -> None:
+        self._require_fused()
+        reads = ("lr", "weight_decay", "maximize", *_READS[self._kernel])
+        groups: list[dict[str, Any]] = []
+        scalars: dict[str, float] = {}
+        for index, group in enumerate(self._source.param_groups):
+            values = {key: group[key] for key in _SCALARS if key in reads}
+            if "amsgrad" in reads:
+                values["beta1"], values["beta2"] = group["betas"]
+            scalars |= {f"{index}/{key}": float(value) for key, value in values.items()}
+            groups.append(
+                {key: bool(group[key]) for key in _FLAGS if key in reads} | {"params": {}}
+            )
+
+        inputs = {}
+        for index, name, param in self._parameters():
+            groups[index]["params"][name] = {"dtype": dtype_name(param), "layout": _layout(param)}
+            if param.grad is not None:
+                inputs[f"{name}/grad"] = param.grad
+        for name in ("grad_scale", "found_inf"):
+            if (value := getattr(self._source, name, None)) is not None:
+                inputs[name] = value
+        self._begin({"groups": groups}, scalars, inputs)
+
+    def _parameters(self) -> Iterator[tuple[int, str, torch.Tensor]]:
+        """Group, name and tensor. The name is the one given to the optimizer, or a number."""
+        taken: set[str] = set()
+        for index, group in enumerate(self._source.param_groups):
+            for position, param in enumerate(group["params"]):
+                name = group["param_names"][position] if "param_names" in group else str(len(taken))
+                while name in taken:
+                    name += "'"
+                taken.add(name)
+                yield index, name, param
+
+    def _require_fused(self) -> None:
+        if not all(group.get("fused") for group in self._source.param_groups):
+            raise InputError(
+                "the optimizer is not fused, and refimpl reproduces the fused kernels: "
+                "build it with fused=True"
+            )
+
+
+def _layout(param: torch.Tensor) -> list[int] | None:
+    """The kernels walk memory, whose order differs for `channels_last` and the like."""
+    if param.is_contiguous():
+        return None
+    return sorted(range(param.ndim), key=lambda axis: -param.stride(axis))

@@ -1,0 +1,125 @@
+"""Replays PyTorch's fused optimizers, a parameter group at a time."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import refimpl
+from parity.replay.base import Family, StepFunction, Tensors, non_defaults, varying_doubles
+from parity.trace.format import Options, Step
+from parity.trace.reader import Part
+
+KERNELS = ("adam", "adamw", "sgd", "adagrad")
+
+_OPTAX_NAMES = {"lr": "learning_rate", "beta1": "b1", "beta2": "b2"}
+_FLAGS = ("amsgrad", "maximize", "nesterov")
+_LOSS_SCALING = ("grad_scale", "found_inf")
+
+
+def _build(part: Part, keywords: dict[str, Any]) -> StepFunction:
+    groups = [(i, group) for i, group in enumerate(part.options["groups"]) if group["params"]]
+    names = [name for _, group in groups for name in group["params"]]
+
+    @jax.jit
+    def step_groups(
+        tensors: Tensors, inputs: Tensors, present: Tensors, doubles: Tensors
+    ) -> Tensors:
+        scalars = part.constants | doubles
+        scaling = {name: inputs[name] for name in _LOSS_SCALING if name in inputs}
+        new = dict(tensors)
+        for index, group in groups:
+            tx = _transform(part, index, scalars, keywords)
+            params = {name: tensors[f"{name}/param"] for name in group["params"]}
+            grads = {name: inputs.get(f"{name}/grad") for name in params}
+            active = {name: present.get(f"{name}/grad", True) for name in params}
+            state = _state_from(tensors, tx.init(params))
+            params, state = tx.step(grads, state, params, active=active, **scaling)
+            for field, leaves in (_fields(state) | {"param": params}).items():
+                new |= {f"{name}/{field}": leaf for name, leaf in leaves.items()}
+        return new | {f"{name}/step": new[f"{name}/step"].astype(jnp.float32) for name in names}
+
+    def take_step(tensors: Tensors, step: Step[np.ndarray]) -> Tensors:
+        # A stand-in for a missing gradient saves a compilation for each pattern of them.
+        sometimes = part.occasional - set(_LOSS_SCALING)
+        present = {name: np.bool_(name in step.inputs) for name in sometimes}
+        stand_ins = {name: tensors[name.removesuffix("grad") + "param"] for name in sometimes}
+        if step.before:
+            tensors = _completed(part, tensors)
+        return step_groups(tensors, stand_ins | step.inputs, present, varying_doubles(part, step))
+
+    return take_step
+
+
+def _completed(part: Part, tensors: Tensors) -> Tensors:
+    """Add the state that PyTorch creates lazily, so that every step has the same arguments."""
+    tensors = dict(tensors)
+    for index, group in enumerate(part.options["groups"]):
+        slots = _slot_names(part, index)
+        for name in group["params"]:
+            tensors.setdefault(f"{name}/step", np.float32(f"{name}/momentum_buffer" in tensors))
+            for slot in slots:
+                tensors.setdefault(f"{name}/{slot}", np.zeros_like(tensors[f"{name}/param"]))
+    return tensors
+
+
+def _slot_names(part: Part, index: int) -> list[str]:
+    if part.kernel == "sgd":
+        return [] if part.constants.get(f"{index}/momentum") == 0 else ["momentum_buffer"]
+    if part.kernel == "adagrad":
+        return []
+    peak = ["max_exp_avg_sq"] if part.options["groups"][index]["amsgrad"] else []
+    return ["exp_avg", "exp_avg_sq", *peak]
+
+
+def _fields(state: Any) -> dict[str, dict[str, Any]]:
+    return {field: leaves for field, leaves in state._asdict().items() if isinstance(leaves, dict)}
+
+
+def _state_from(tensors: Tensors, fresh: Any) -> Any:
+    return fresh._replace(
+        **{
+            field: {
+                name: tensors.get(f"{name}/{field}", leaf).astype(leaf.dtype)
+                for name, leaf in leaves.items()
+            }
+            for field, leaves in _fields(fresh).items()
+        }
+    )
+
+
+def _factory(kernel: str, group: Options) -> Any:
+    if kernel in ("adam", "adamw"):
+        return refimpl.adamw if group["decoupled_weight_decay"] else refimpl.adam
+    return getattr(refimpl, kernel)
+
+
+def _arguments(part: Part, index: int, scalars: dict[str, Any]) -> dict[str, Any]:
+    group, prefix = part.options["groups"][index], f"{index}/"
+    own = {name.removeprefix(prefix): x for name, x in scalars.items() if name.startswith(prefix)}
+    arguments = {_OPTAX_NAMES.get(name, name): own[name] for name in sorted(own)}
+    return arguments | {flag: group[flag] for flag in _FLAGS if flag in group}
+
+
+def _transform(part: Part, index: int, scalars: dict[str, Any], keywords: dict[str, Any]) -> Any:
+    group = part.options["groups"][index]
+    layout = {name: param["layout"] for name, param in group["params"].items()}
+    factory = _factory(part.kernel, group)
+    return factory(**_arguments(part, index, scalars), layout=layout, **keywords)
+
+
+def _dtypes(part: Part) -> list[str]:
+    groups = part.options["groups"]
+    return [param["dtype"] for group in groups for param in group["params"].values()]
+
+
+def _describe(part: Part) -> list[str]:
+    groups, scalars = part.options["groups"], part.constants | dict.fromkeys(part.varying, ...)
+    words = [f"{len(groups)} groups"] if len(groups) > 1 else []
+    for index, group in enumerate(groups):
+        words += non_defaults(_factory(part.kernel, group), _arguments(part, index, scalars))
+    return words + [name for name in _LOSS_SCALING if name in part.header["columns"]["inputs"]]
+
+
+FAMILY = Family(_build, _dtypes, _describe)

@@ -1,0 +1,110 @@
+"""Shows results as a table or as JSON."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from parity.verdict import Mismatch, Result, Verdict
+
+_COLOURS = {
+    Verdict.EXACT: "green",
+    Verdict.DEFECT: "yellow",
+    Verdict.UNVERIFIED: "cyan",
+    Verdict.FAIL: "bold red",
+}
+_WIDTH_WHEN_PIPED = 220
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not carry commands to the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def summary(results: list[Result]) -> dict[str, int]:
+    """How many results have each verdict."""
+    counts = collections.Counter(result.verdict for result in results)
+    return {verdict.value: counts[verdict] for verdict in Verdict}
+
+
+def print_json(results: list[Result]) -> None:
+    """The fields are in docs/parity.md."""
+    entries = [dataclasses.asdict(result) for result in results]
+    print(json.dumps({"summary": summary(results), "results": entries}, indent=2))
+
+
+def print_table(results: list[Result], list_tensors: bool) -> None:
+    """A row for each result, then what there is to say about them, then the counts."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_WHEN_PIPED
+    words = [Column(name, overflow="fold") for name in ("trace", "kernel", "dtype", "options")]
+    table = Table(
+        *words,
+        Column("steps", justify="right"),
+        Column("verdict", min_width=len("unverified"), overflow="fold"),
+        *(Column(name, justify="right", overflow="fold") for name in ("differ", "max ULP")),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for result in results:
+        labels = result.name, result.kernel, result.dtype, ", ".join(result.options)
+        table.add_row(
+            *map(printable, labels),
+            str(result.steps or "-"),
+            Text(_verdict(result), _COLOURS[result.verdict]),
+            *_distance(result),
+        )
+    console.print(table)
+
+    remarks = [
+        f"{result.name}: {line}" for result in results for line in _remarks(result, list_tensors)
+    ]
+    defects = {name: text for result in results for name, text in result.defects.items()}
+    remarks += [f"{name}: {text}" for name, text in defects.items()]
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in summary(results).items())
+    for line in ["", *remarks, "", counts] if remarks else ["", counts]:
+        console.print(printable(line), soft_wrap=True)
+
+
+def _verdict(result: Result) -> str:
+    details = [*result.defects, *(f'{name}="{value}"' for name, value in result.needs.items())]
+    return f"{result.verdict} ({', '.join(details)})" if details else result.verdict
+
+
+def _distance(result: Result) -> tuple[str, str]:
+    mismatch = result.mismatch
+    if mismatch is None:
+        return ("0", "0") if result.verdict == Verdict.EXACT else ("-", "-")
+    if mismatch.located is None:
+        return "?", "?"
+    ulp = "NaN" if mismatch.max_ulp is None else str(mismatch.max_ulp)
+    return f"{mismatch.differing}/{mismatch.elements}", ulp
+
+
+def _remarks(result: Result, list_tensors: bool) -> Iterator[str]:
+    yield from result.notes
+    if result.verdict == Verdict.FAIL and result.mismatch:
+        yield from _failure(result.mismatch)
+    if result.verdict == Verdict.EXACT and list_tensors:
+        kinds = collections.Counter(name.rpartition("/")[2] for name in result.tensors)
+        listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+        yield f"exact at every step for all {len(result.tensors)} tensors: {listed}"
+
+
+def _failure(mismatch: Mismatch) -> Iterator[str]:
+    yield f"first differs at step {mismatch.step}, in {mismatch.tensor}"
+    if at := mismatch.located:
+        yield (
+            f"step {at.step}, {at.tensor}{list(at.index)}: "
+            f"upstream {at.expected}, refimpl {at.actual}"
+        )
+    if not at or at.step != mismatch.step:
+        yield f"step {mismatch.step} has only digests: record with full_every=1 to see its values"

@@ -1,0 +1,1 @@
+"""The trace format, specified in docs/traces.md. Reading needs no torch, and writing no JAX."""

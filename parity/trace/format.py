@@ -1,0 +1,54 @@
+"""What the reader and the writer of traces agree on."""
+
+import dataclasses
+import hashlib
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+VERSION = 1
+VERSION_KEY = "parity_trace"
+SUFFIX = ".safetensors"
+PART_PATTERN = "part-[0-9]*" + SUFFIX
+NO_INPUT = -1
+NO_DIGEST = 0
+
+_FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
+
+Tensor = TypeVar("Tensor")
+
+
+@dataclasses.dataclass
+class Step(Generic[Tensor]):
+    """One call of a kernel.
+
+    Attributes:
+        before: All weights and state, if they are not what the step before left.
+        after: The outputs in full, at chosen steps.
+    """
+
+    number: int
+    scalars: dict[str, float]
+    inputs: dict[str, Tensor]
+    before: dict[str, Tensor]
+    digests: dict[str, int]
+    after: dict[str, Tensor]
+
+
+Options = dict[str, Any]
+
+
+def part_name(index: int) -> str:
+    """The file name of a part within a trace's folder."""
+    return f"part-{index:06d}{SUFFIX}"
+
+
+def digest(dtype: str, bits: np.ndarray) -> int:
+    """64 bits that stand for a tensor, given as signed integers. All NaNs count as one."""
+    if dtype in _FRACTION_BITS:
+        largest = np.iinfo(bits.dtype).max
+        infinity = largest >> _FRACTION_BITS[dtype] << _FRACTION_BITS[dtype]
+        bits = np.where((bits & largest) > infinity, bits.dtype.type(largest), bits)
+    state = hashlib.sha256(f"{dtype}{list(bits.shape)}".encode())
+    state.update(np.ascontiguousarray(bits).reshape(-1).data)
+    return int.from_bytes(state.digest()[:8], "little", signed=True) or 1

@@ -1,0 +1,62 @@
+"""What a check concludes."""
+
+import dataclasses
+import enum
+from typing import Any
+
+
+class Verdict(enum.StrEnum):
+    EXACT = "exact"
+    DEFECT = "upstream defect"
+    UNVERIFIED = "unverified"
+    FAIL = "FAIL"
+
+
+@dataclasses.dataclass(frozen=True)
+class Located:
+    """The first element that differs, at the first step that holds its tensor in full."""
+
+    step: int
+    tensor: str
+    index: tuple[int, ...]
+    expected: str
+    actual: str
+
+
+@dataclasses.dataclass
+class Mismatch:
+    """Attributes:
+    step, tensor: Where a digest or a tensor differs first.
+    differing, elements, max_ulp: Over all outputs at `located.step`.
+    """
+
+    step: int
+    tensor: str
+    located: Located | None = None
+    differing: int | None = None
+    elements: int | None = None
+    max_ulp: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One row of a report, and one entry of its JSON.
+
+    Attributes:
+        tensors: The outputs that were compared.
+        needs: Options of refimpl's beyond the defaults, without which the bits differ.
+        defects: Their names and summaries.
+    """
+
+    name: str
+    kernel: str
+    dtype: str
+    options: list[str]
+    verdict: Verdict
+    steps: int = 0
+    tensors: list[str] = dataclasses.field(default_factory=list)
+    needs: dict[str, str] = dataclasses.field(default_factory=dict)
+    defects: dict[str, str] = dataclasses.field(default_factory=dict)
+    mismatch: Mismatch | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
+    provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
