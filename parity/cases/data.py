@@ -1,5 +1,7 @@
 """Inputs for the cases, as doubles that the oracle rounds."""
 
+from typing import Any
+
 import numpy as np
 
 # The exponents of the smallest subnormal, the smallest normal and the largest number.
@@ -28,7 +30,7 @@ def draw(rng: np.random.Generator, kind: str, shape: tuple[int, ...], dtype: str
 
     if kind == "special":
         huge = near(highest, highest // 2, highest // 2 + 4)
-        choices = [values, 0.0, -0.0, huge, np.inf, -np.inf, np.nan]
+        choices: list[Any] = [values, 0.0, -0.0, huge, np.inf, -np.inf, np.nan]
         weights = [0.6, 0.18, 0.18, 0.025, 0.005, 0.005, 0.005]
         return np.choose(rng.choice(len(choices), shape, p=weights), choices)
     if kind == "tiny":

@@ -60,6 +60,7 @@ def _tail_ids(mode: str, decay: str = "none", **options: Any) -> dict[str, Any]:
 
 _LONG: dict[str, Any] = {"steps": 1000, "cycle": 23}
 _REPAIRED: dict[str, Any] = {"repair_max_counter": True, "evaluations": (6, 30)}
+_FIRST_AND_FIFTH = ((0,), (1,), (1,), (1,), (0,))
 _GPU_ONLY = "only FBGEMM's GPU kernels apply it; derived from their source"
 
 TABLE_CASES = (
@@ -75,6 +76,7 @@ TABLE_CASES = (
     _rowwise("counter-l2", _counter("l2", counter_halflife=9)),
     _rowwise("counter-decouple", _counter("decouple", counter_halflife=3, adjustment_iter=9)),
     _rowwise("cowclip-l2", _cowclip("l2"), data="special"),
+    _rowwise("cowclip-decouple", _cowclip("decouple"), "float16"),
     _rowwise("cowclip-decouple", _cowclip("decouple", counter_halflife=11)),
     _rowwise(
         "lr-increase", _tail_ids("tail_id_lr_increase", tail_id_threshold=2.0),
@@ -94,7 +96,7 @@ TABLE_CASES = (
     _rowwise("halflife0", _counter("adagradw", counter_halflife=0), evaluations=(0, 7, 8, 30)),
     _rowwise("halflife13", _counter("adagradw", counter_halflife=13), lr_factor=0.99),
     _rowwise("adjustment", _counter("adagradw", adjustment_iter=17)),
-    _rowwise("steps-1-and-5", _counter("adagradw"), steps=5, lookups=((0,), (1,), (1,), (1,), (0,))),
+    _rowwise("steps-1-and-5", _counter("adagradw"), steps=5, lookups=_FIRST_AND_FIFTH),
     _rowwise("ignored-decay", _decay("decouple"), steps=10),
     _rowwise("ignored-max-norm", {"max_norm": 1.0}, steps=10),
     _rowwise("stale-max-counter", _tail_ids("tail_id_lr_increase"), steps=20),

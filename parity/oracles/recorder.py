@@ -42,12 +42,14 @@ class Recorder(abc.ABC):
         self._number = 0
         self._pending: tuple[Options, Step[torch.Tensor]] | None = None
         self._left: dict[str, int] = {}
+        self._is_open = True
         self._hooks = self._attach()
         atexit.register(self.close)
 
     def close(self) -> None:
         """Detach, and finish the trace."""
         atexit.unregister(self.close)
+        self._is_open = False
         while self._hooks:
             self._hooks.pop().remove()
         last = self._writer.last_step
@@ -67,7 +69,7 @@ class Recorder(abc.ABC):
 
     @abc.abstractmethod
     def _attach(self) -> list[RemovableHandle]:
-        """Install hooks that call `_begin` and `_end` around each step."""
+        """Install hooks that call `_begin` and `_end` around each step. Returns those to remove."""
 
     @abc.abstractmethod
     def _state(self) -> Tensors:
@@ -75,7 +77,7 @@ class Recorder(abc.ABC):
 
     @property
     def _is_wanted(self) -> bool:
-        return bool(self._hooks) and (self._chosen is None or self._number in self._chosen)
+        return self._is_open and (self._chosen is None or self._number in self._chosen)
 
     def _begin(self, options: Options, scalars: dict[str, float], inputs: Tensors) -> None:
         state = self._state()

@@ -44,13 +44,13 @@ class OptimizerRecorder(Recorder):
         return self._kernel, {"device": ",".join(sorted(devices))}
 
     def _attach(self) -> list[RemovableHandle]:
-        return [
-            self._source.register_step_pre_hook(self._before_step),
-            self._source.register_step_post_hook(lambda *_: self._end()),
-        ]
+        self._source.register_step_pre_hook(self._before_step)
+        self._source.register_step_post_hook(lambda *_: self._end())
+        # They stay, idle: the recorder closes within a hook, while PyTorch iterates over them.
+        return []
 
     def _state(self) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for _, name, param in self._parameters():
             state = {"param": param} | self._source.state.get(param, {})
             tensors |= {f"{name}/{key}": x for key, x in state.items() if x is not None}
@@ -120,4 +120,4 @@ def _layout(param: torch.Tensor) -> list[int] | None:
     """The kernels walk memory, whose order differs for `channels_last` and the like."""
     if param.is_contiguous():
         return None
-    return sorted(range(param.ndim), key=lambda axis: -param.stride(axis))
+    return sorted(range(param.ndim), key=lambda axis: -param.stride()[axis])

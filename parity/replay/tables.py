@@ -25,7 +25,7 @@ def _build(part: Part, keywords: dict[str, Any]) -> StepFunction:
         tensors: Tensors, grads: list[Any], rows: list[Any], iteration: Any, doubles: Tensors
     ) -> Tensors:
         scalars = {k: x for k, x in (part.constants | doubles).items() if k != "iteration"}
-        new = {}
+        new: Tensors = {}
         for optimizer, members in _by_kernel(options):
             tx = refimpl.rowwise_adagrad(**optimizer | _effective(optimizer, scalars), **keywords)
             weights = {t: tensors[f"{t}/weights"] for t in members}

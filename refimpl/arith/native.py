@@ -37,7 +37,7 @@ class Native(Arithmetic):
         return a * b + c
 
     def div(self, a: Array, b: Array) -> Array:
-        return a / tie(b, a)
+        return tie(a, b) / tie(b, a)
 
     def sqrt(self, a: Array) -> Array:
         return jnp.sqrt(a)

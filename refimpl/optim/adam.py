@@ -117,10 +117,10 @@ def adam(
 
     Example:
         >>> import jax.numpy as jnp, refimpl
-        >>> tx, params = refimpl.adam(0.1), jnp.ones(1)
+        >>> tx, params = refimpl.adam(0.5, b1=0.5, b2=0.75), jnp.ones(1)
         >>> params, state = tx.step(jnp.ones(1), tx.init(params), params)
         >>> print(params)
-        [0.9]
+        [0.5]
 
     Reference:
         Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2014.

@@ -29,7 +29,7 @@ def chain(*transforms: optax.GradientTransformation) -> Transform:
     def step(grads: Any, state: Any, params: Any, **per_step: Any) -> tuple[Any, Any]:
         grads, front_state = before.update(grads, state[:-1], params, **per_step)
         params, last_state = _step(last, grads, state[-1], params, per_step)
-        return params, (*front_state, last_state)  # type: ignore[misc]
+        return params, (*front_state, last_state)
 
     return Transform(whole.init, whole.update, step, _keywords(transforms))
 

@@ -50,7 +50,9 @@ class CounterAdagrad(rows.RowRule):
         }
         count = ar.load(new["row_counter"])
 
-        squares = rows.sum_of_squares(ar, ar.fma(decay, w, g) if self.decay_mode == "l2" else g)
+        l2 = self.decay_mode == "l2"
+        fused = weights.dtype == jnp.float16 and (l2 or self.cowclip)
+        squares = rows.sum_of_squares(ar, ar.fma(decay, w, g) if l2 else g, fused)
         new["momentum1"], denominator = rows.accumulate(
             ar, slots["momentum1"], squares, g.shape[1], c
         )
@@ -58,9 +60,9 @@ class CounterAdagrad(rows.RowRule):
         shrink = one
 
         if self.cowclip:
-            step_size = _cowclip(ar, plain_step, w, squares, count, c)
+            step_size = _cowclip(ar, plain_step, weights, squares, count, c)
             if self.decay_mode in ("l2", "decouple"):
-                shrink = ar.fma(-decay, step_size if self.decay_mode == "l2" else lr, one)
+                shrink = ar.fma(-decay, step_size if l2 else lr, one)
         else:
             if self.adjusts_tail_ids:
                 new["max_counter"] = _max_counter(slots["max_counter"], c)
@@ -69,7 +71,7 @@ class CounterAdagrad(rows.RowRule):
                 shrink, step_size = _adagradw(ar, step_size, denominator, count, gap, c)
             elif self.decay_mode != "none":
                 rarity = ar.div(ar.load(c["counter_halflife"]), count)
-                rate = plain_step if self.decay_mode == "l2" else lr
+                rate = plain_step if l2 else lr
                 shrink = ar.fma(-ar.mul(rarity, decay), rate, one)
             adjusts = c["iter"] > c["adjustment_iter"]
             adjusts |= c["adjustment_iter"] <= 0
@@ -134,11 +136,15 @@ def _adagradw(
 
 
 def _cowclip(
-    ar: Arithmetic, step_size: Array, w: Array, squares: Array, count: Array, c: Doubles
+    ar: Arithmetic, step_size: Array, weights: Array, g_squares: Array, count: Array, c: Doubles
 ) -> Array:
     """Shorten the step where the gradient is long for its row. The ratio is in double."""
-    d = SCALARS
-    scaled_norm = ar.mul(ar.load(c["weight_norm_coefficient"]), ar.sqrt(rows.sum_of_squares(ar, w)))
+    d, w = SCALARS, ar.load(weights)
+    w_squares = ar.mul(w, w)
+    if weights.dtype == jnp.float16:  # In C++, the product of two halves is a half.
+        w_squares = ar.load(ar.store(w_squares, weights.dtype))
+    w_squares = rows.add_up(ar, w_squares.T)[:, None]
+    scaled_norm = ar.mul(ar.load(c["weight_norm_coefficient"]), ar.sqrt(w_squares))
     limit = d.mul(ar.double(count), ar.double(ar.fmax(scaled_norm, ar.load(c["lower_bound"]))))
-    ratio = d.fmin(d.load(1.0), d.div(limit, ar.double(ar.sqrt(squares))))
+    ratio = d.fmin(d.load(1.0), d.div(limit, ar.double(ar.sqrt(g_squares))))
     return ar.load(d.mul(ratio, ar.double(step_size)))

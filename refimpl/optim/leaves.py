@@ -17,7 +17,8 @@ class Leaves:
     """The parameters as a flat list, against which other trees are checked and flattened."""
 
     def __init__(self, params: optax.Params) -> None:
-        flat, self.structure = jax.tree.flatten_with_path(params)
+        flat = jax.tree.leaves_with_path(params)
+        self.structure: Any = jax.tree.structure(params)
         self.params = params
         self.paths = [path for path, _ in flat]
         self.names = [f"params{keystr(path)}" for path in self.paths]

@@ -96,15 +96,21 @@ def row_mask(name: str, rows: Any, param: Array) -> Array | None:
     return jnp.zeros(count, bool).at[rows].set(True, mode="drop", wrap_negative_indices=False)
 
 
-def sum_of_squares(ar: Arithmetic, x: Array) -> Array:
-    """Each row's sum, from left to right, as a column."""
-    return _add_up(ar, ar.mul(x, x).T)[:, None]
+def sum_of_squares(ar: Arithmetic, x: Array, fused: bool = False) -> Array:
+    """Each row's sum, from left to right, as a column.
+
+    Upstream's compiler fused the loops that it could not vectorise: those that read fp16 weights.
+    """
+    if not fused:
+        return add_up(ar, ar.mul(x, x).T)[:, None]
+    first = ar.mul(x[:, 0], x[:, 0])
+    return lax.scan(lambda total, y: (ar.fma(y, y, total), None), first, x.T[1:])[0][:, None]
 
 
 def sum_of_squares_in_lanes(ar: Arithmetic, x: Array) -> Array:
     """Each row's sum as FBGEMM's AVX2 kernel has it: in 8 lanes, then by adjacent pairs."""
     squares = jnp.pad(ar.mul(x, x), ((0, 0), (0, -x.shape[1] % _AVX2_LANES)))
-    lanes = _add_up(ar, squares.reshape(len(x), -1, _AVX2_LANES).swapaxes(0, 1))
+    lanes = add_up(ar, squares.reshape(len(x), -1, _AVX2_LANES).swapaxes(0, 1))
     while lanes.shape[1] > 1:
         lanes = ar.add(lanes[:, 0::2], lanes[:, 1::2])
     return lanes
@@ -123,5 +129,6 @@ def descend(ar: Arithmetic, w: Array, g: Array, shrink: Array, step_size: Array)
     return ar.fma(shrink, w, -ar.mul(step_size, g))
 
 
-def _add_up(ar: Arithmetic, terms: Array) -> Array:
+def add_up(ar: Arithmetic, terms: Array) -> Array:
+    """The sum over the first axis, in order."""
     return lax.scan(lambda total, term: (ar.add(total, term), None), terms[0], terms[1:])[0]

@@ -26,7 +26,7 @@ class RowwiseAdagrad(rows.RowRule):
         lr, decay = ar.load(c["learning_rate"]), ar.load(c["weight_decay"])
 
         if self.decay_mode == "l2":
-            squares = rows.sum_of_squares(ar, ar.fma(decay, w, g))
+            squares = rows.sum_of_squares(ar, ar.fma(decay, w, g), weights.dtype == jnp.float16)
         elif self.decay_mode == "none" and weights.dtype == jnp.float32:
             squares = rows.sum_of_squares_in_lanes(ar, g)
         else:

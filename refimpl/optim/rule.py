@@ -55,7 +55,7 @@ class Rule(abc.ABC):
 
     @abc.abstractmethod
     def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
-        """What upstream computes once for a tensor. `step` counts from 1, and follows `previous`."""
+        """What upstream computes once for a tensor. `step` counts from 1, after `previous`."""
 
     @abc.abstractmethod
     def apply(

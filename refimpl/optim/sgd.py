@@ -59,7 +59,7 @@ class SGD(ElementwiseRule):
         if "momentum" in c:
             old = slots["momentum_buffer"]
             momentum, undamped = ar.load(c["momentum"]), ar.load(c["1-dampening"])
-            # momentum*old + undamped*g: the vector loop fuses the second product, the tail the first.
+            # momentum*old + undamped*g: the tail fuses the first product, the rest the second.
             rounded = ar.mul(in_tail(tail, g, old), in_tail(tail, undamped, momentum))
             buffer = ar.fma(in_tail(tail, old, g), in_tail(tail, momentum, undamped), rounded)
             buffer = jnp.where(c["step"] == 1, g, buffer)

@@ -1,0 +1,48 @@
+"""A jitted, donated f32 AdamW step on 16M elements, beside stock Optax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from timing import side_by_side
+
+import refimpl
+
+
+def runner(name: str, init: Any, step: Any, grads: jax.Array) -> Callable[[], None]:
+    carried = grads + 1, init(grads)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carried, grads).compile()
+    memory: Any = compiled.memory_analysis()
+    print(f"  {name}: {memory.temp_size_in_bytes} bytes of temporaries")
+
+    def run() -> None:
+        nonlocal carried
+        carried = jax.block_until_ready(compiled(*carried, grads))
+
+    return run
+
+
+def main() -> None:
+    stock, exact = optax.adamw(1e-3, weight_decay=1e-2), refimpl.adamw(1e-3)
+
+    def stock_step(params: Any, state: Any, grads: Any) -> Any:
+        updates, state = stock.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def exact_step(params: Any, state: Any, grads: Any) -> Any:
+        return exact.step(grads, state, params)
+
+    for size in (1 << 24, (1 << 24) + 3):
+        print(f"JAX {jax.__version__}, {size} elements")
+        grads = jax.device_put(np.random.default_rng(0).standard_normal(size, np.float32))
+        runs = {
+            "optax": runner("optax", stock.init, stock_step, grads),
+            "refimpl": runner("refimpl", exact.init, exact_step, grads),
+        }
+        print(" ", side_by_side(runs, rounds=100))
+
+
+if __name__ == "__main__":
+    main()

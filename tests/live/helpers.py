@@ -1,0 +1,15 @@
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from parity.check import check_trace
+from parity.trace.reader import open_trace
+
+
+def to_numpy(tensor):
+    bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy()
+    return np.array(bits).view(jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
+
+
+def check(path):
+    return check_trace(path.name, open_trace(path))

@@ -1,0 +1,62 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from parity.cases import CASES
+from parity.cli import main
+from tests.helpers import check_json
+from tests.live.test_torch import BEFORE_THE_FIXES, HALF_DEFECTS
+from tests.test_goldens import DEFECTS, assert_expected_verdicts
+
+EXAMPLE = Path(__file__).parents[2] / "examples/recommender.py"
+
+
+def test_check_live_names_the_defects_of_the_installed_torch(capsys):
+    broken = {
+        name: [HALF_DEFECTS[case.kernel]]
+        for name, case in CASES.items()
+        if BEFORE_THE_FIXES and case.kernel in HALF_DEFECTS and case.dtype.endswith("16")
+    }
+    assert_expected_verdicts(*check_json(capsys, "--live"), DEFECTS | broken)
+
+
+def test_record_replaces_only_when_told_to(tmp_path, capsys):
+    record = ["record", "--out", str(tmp_path), "-k", "sgd-float32-sizes"]
+    golden = tmp_path / "torch/sgd-float32-sizes.safetensors"
+    golden.parent.mkdir()
+    golden.write_text("precious")
+    assert main(record) == 2
+    assert golden.read_text() == "precious"
+    assert main([*record, "--force"]) == 0
+    assert list(golden.parent.iterdir()) == [golden]
+    capsys.readouterr()
+    assert [result["verdict"] for result in check_json(capsys, tmp_path)[1]] == ["exact"]
+
+
+def test_recording_needs_no_jax(tmp_path):
+    code = (
+        "import sys, parity.oracles.main as oracle;"
+        "oracle.main(sys.argv[1], ['torch/sgd-float32-sizes', 'fbgemm/adagradw-float32-large']);"
+        "assert not {'jax', 'refimpl', 'rich'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 2
+
+
+@pytest.mark.parametrize("source", ["generated", "file"])
+def test_the_example_is_exact(tmp_path, capsys, source):
+    ratings = tmp_path / "ratings.csv"
+    lines = [f"{i % 13 + 1},{i * i % 101 + 7},{i % 10 / 2 + 0.5},{10**9 + i}" for i in range(500)]
+    ratings.write_text("\n".join(["userId,movieId,rating,timestamp", *lines]))
+    command = [sys.executable, EXAMPLE, "--out", tmp_path / "run", "--steps", "20"]
+    run = subprocess.run(command + [ratings] * (source == "file"), capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert ("generated" in run.stdout) == (source == "generated")
+    status, results = check_json(capsys, tmp_path / "run")
+    assert status == 0
+    assert [(r["kernel"], r["verdict"], r["steps"]) for r in results] == [
+        ("adamw", "exact", 20),
+        ("adagradw", "exact", 20),
+    ]
