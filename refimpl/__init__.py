@@ -1,5 +1,9 @@
 """PyTorch's and FBGEMM's training kernels in pure JAX, bit for bit."""
 
+from refimpl.embedding.bag import embedding_bag
+from refimpl.embedding.permute import permute_multi_embedding
+from refimpl.embedding.renorm import embedding_renorm
+from refimpl.embedding.tables import TableBatchedEmbedding
 from refimpl.optim.adagrad import adagrad
 from refimpl.optim.adam import adam, adamw
 from refimpl.optim.combine import chain, partition
@@ -8,13 +12,17 @@ from refimpl.optim.hyper import double, tabulated
 from refimpl.optim.sgd import sgd
 
 __all__ = [
+    "TableBatchedEmbedding",
     "adagrad",
     "adagradw",
     "adam",
     "adamw",
     "chain",
     "double",
+    "embedding_bag",
+    "embedding_renorm",
     "partition",
+    "permute_multi_embedding",
     "rowwise_adagrad",
     "sgd",
     "tabulated",

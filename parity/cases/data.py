@@ -38,3 +38,8 @@ def draw(rng: np.random.Generator, kind: str, shape: tuple[int, ...], dtype: str
     elif kind == "small":
         values = near(normal, normal + 1, normal + 4, normal // 2 + 4, normal // 2)
     return values
+
+
+def zipf(rng: np.random.Generator, rows: int, count: int) -> np.ndarray:
+    """Ids of which a few are very frequent."""
+    return (rng.zipf(1.3, count) - 1) % rows

@@ -1,4 +1,4 @@
-"""Cases for FBGEMM's row-wise optimizers."""
+"""Cases for FBGEMM's table-batched embeddings and their optimizers."""
 
 import dataclasses
 from typing import Any
@@ -13,6 +13,9 @@ class TableCase(Case):
     Attributes:
         tables: Rows and dimension of each.
         features: The `feature_table_map`, if tables are shared.
+        bag: The least and the most ids in a bag.
+        batch_sizes: For each feature and rank, if they vary.
+        bad_ids: How far ids may pass the end of their table.
         evaluations: The steps before which the module is called once without a backward pass.
         lookups: The ids of each step. By default they are drawn, with many duplicates.
         repair_max_counter: Let the CPU build see its counters, as the GPU build does.
@@ -26,7 +29,15 @@ class TableCase(Case):
     tables: tuple[tuple[int, int], ...] = ((30, 20),)
     features: tuple[int, ...] | None = None
     pooling: str = "sum"
-    batch: int = 10
+    batch: int = 5
+    bag: tuple[int, int] = (0, 6)
+    batch_sizes: tuple[tuple[int, ...], ...] | None = None
+    weighted: bool = False
+    output_dtype: str = "float32"
+    max_gradient: float | None = None
+    bounds_check: str = "fatal"
+    bad_ids: int = 0
+    stochastic_rounding: bool = False
     evaluations: tuple[int, ...] = ()
     lookups: tuple[tuple[int, ...], ...] | None = None
     lr_factor: float = 1.0
@@ -58,29 +69,34 @@ def _tail_ids(mode: str, decay: str = "none", **options: Any) -> dict[str, Any]:
     return _counter(decay, **rates | unused | options)
 
 
+def _plain(kernel: str, label: str, dtype: str = "float32", **rest: Any) -> TableCase:
+    return TableCase(f"table_{kernel}", dtype, label, {"learning_rate": 0.07}, **rest)
+
+
 _LONG: dict[str, Any] = {"steps": 1000, "cycle": 23}
+_SHORT: dict[str, Any] = {"steps": 5, "cycle": 5}
 _REPAIRED: dict[str, Any] = {"repair_max_counter": True, "evaluations": (6, 30)}
+_MIXED: dict[str, Any] = {"tables": ((9, 4), (40, 12), (7, 4)), "features": (0, 0, 1, 2)}
+_VARIABLE: dict[str, Any] = _MIXED | {"batch_sizes": ((2, 3), (0, 1), (4, 4), (5, 0))}
 _FIRST_AND_FIFTH = ((0,), (1,), (1,), (1,), (0,))
 _GPU_ONLY = "only FBGEMM's GPU kernels apply it; derived from their source"
+_NO_BF16 = "FBGEMM has no bf16 on the CPU"
 
 TABLE_CASES = (
-    _rowwise("long", {}, **_LONG),
-    _rowwise("dimensions", {}, tables=((9, 4), (9, 8), (70, 68)), pooling="mean"),
+    _rowwise("long", {}, pooling="mean", tables=((20, 68),), **_LONG),
     _rowwise("special", {}, data="special"),
     _rowwise("tiny", {}, data="tiny"),
-    _rowwise("shared", {}, features=(0, 0)),
-    _rowwise("plain", {}, "float16"),
+    _rowwise("variable", {}, weighted=True, **_VARIABLE),
+    _rowwise("mean", {}, "float16", pooling="mean", output_dtype="float16", max_gradient=0.3),
     _rowwise("l2", _decay("l2"), features=(0, 0)),
-    _rowwise("l2", _decay("l2"), "float16"),
+    _rowwise("l2", _decay("l2"), "float16", weighted=True),
     _rowwise("decouple", _decay("decouple"), pooling="none", lr_factor=0.97),
-    _rowwise("counter-l2", _counter("l2", counter_halflife=9)),
     _rowwise("counter-decouple", _counter("decouple", counter_halflife=3, adjustment_iter=9)),
-    _rowwise("cowclip-l2", _cowclip("l2"), data="special"),
+    _rowwise("cowclip-l2", _cowclip("l2", counter_halflife=11), data="special"),
     _rowwise("cowclip-decouple", _cowclip("decouple"), "float16"),
-    _rowwise("cowclip-decouple", _cowclip("decouple", counter_halflife=11)),
     _rowwise(
         "lr-increase", _tail_ids("tail_id_lr_increase", tail_id_threshold=2.0),
-        tables=((30, 20), (5, 4)), **_REPAIRED,
+        tables=((30, 20), (5, 20)), **_REPAIRED,
     ),
     _rowwise(
         "lr-decrease",
@@ -89,18 +105,25 @@ TABLE_CASES = (
     ),
     _rowwise("counter-sgd", _tail_ids("counter_sgd", "l2", counter_halflife=20), **_REPAIRED),
     _rowwise("long", _counter("adagradw"), **_LONG),
-    _rowwise("large", _counter("adagradw"), tables=((300, 16),), batch=64, cycle=11),
-    _rowwise("special", _counter("adagradw"), data="special"),
-    _rowwise("plain", _counter("adagradw"), "float16"),
-    _rowwise("halflife-2", _counter("adagradw", counter_halflife=-2, adjustment_ub=0.5)),
+    _rowwise("large", _counter("adagradw"), tables=((300, 16),), batch=32, cycle=11, weighted=True),
+    _rowwise("halflife-2", _counter("adagradw", counter_halflife=-2, adjustment_ub=0.5), "float16"),
     _rowwise("halflife0", _counter("adagradw", counter_halflife=0), evaluations=(0, 7, 8, 30)),
-    _rowwise("halflife13", _counter("adagradw", counter_halflife=13), lr_factor=0.99),
-    _rowwise("adjustment", _counter("adagradw", adjustment_iter=17)),
+    _rowwise("halflife13", _counter("adagradw", counter_halflife=13, adjustment_iter=17), lr_factor=0.99),
     _rowwise("steps-1-and-5", _counter("adagradw"), steps=5, lookups=_FIRST_AND_FIFTH),
-    _rowwise("ignored-decay", _decay("decouple"), steps=10),
-    _rowwise("ignored-max-norm", {"max_norm": 1.0}, steps=10),
-    _rowwise("stale-max-counter", _tail_ids("tail_id_lr_increase"), steps=20),
+    _plain("sgd", "bad-ids", bounds_check="ignore", bad_ids=9, tables=((4, 8),), pooling="mean"),
+    _plain("sgd", "half-output", weighted=True, output_dtype="float16"),
+    _plain("adagrad", "clipped", max_gradient=0.3),
+    _plain("adagrad", "unpooled", "float16", pooling="none"),
+    # A reproducer for each defect.
+    _rowwise("ignored-decay", _decay("decouple"), **_SHORT),
+    _rowwise("ignored-max-norm", {"max_norm": 1.0}, **_SHORT),
+    _rowwise("stale-max-counter", _tail_ids("tail_id_lr_increase"), steps=10, cycle=10),
+    _plain("sgd", "ignored-stochastic", "float16", stochastic_rounding=True, **_SHORT),
+    _plain("sgd", "weighted-mean", pooling="mean", weighted=True, **_SHORT),
+    _plain("adagrad", "split-table", tables=((9, 4), (9, 4)), features=(0, 1, 0), **_SHORT),
     _rowwise("max-norm", {"max_norm": 1.0}, unverified=_GPU_ONLY),
     _rowwise("global-decay", _decay("decouple_global"), unverified=_GPU_ONLY),
-    _rowwise("plain", {}, "bfloat16", unverified="FBGEMM has no bf16 tables on the CPU"),
+    _plain("sgd", "cache-precision", "float16", unverified="only FBGEMM's GPU build has a cache"),
+    _plain("sgd", "tables-and-output", "bfloat16", unverified=_NO_BF16),
+    _plain("adagrad", "variable", unverified="FBGEMM's Adagrad takes no variable batch"),
 )  # fmt: skip

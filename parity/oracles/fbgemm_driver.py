@@ -1,5 +1,6 @@
 """Runs a case on FBGEMM's table-batched embeddings."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 
-from parity.cases.data import draw
+from parity.cases.data import draw, zipf
 from parity.cases.tables import TableCase
 from parity.oracles.fbgemm_recorder import TableRecorder
+
+_OPTIMIZERS = {"table_sgd": "EXACT_SGD", "table_adagrad": "EXACT_ADAGRAD"}
 
 
 def run(case: TableCase, path: Path) -> None:
@@ -17,25 +20,39 @@ def run(case: TableCase, path: Path) -> None:
     rng, module = case.generator(), build_module(case)
     for table in module.split_embedding_weights():
         table.copy_(torch.as_tensor(draw(rng, "normal", table.shape, case.dtype)))
-    features = [case.tables[table] for table in module.feature_table_map]
-    batches = [np.array(ids) for ids in case.lookups or ()] or [
-        np.concatenate([(rng.zipf(1.3, case.batch) - 1) % rows for rows, _ in features])
-        for _ in range(case.cycle)
-    ]
+    batches = [_batch(case, rng, turn) for turn in range(len(case.lookups or range(case.cycle)))]
     gradients: dict[int, torch.Tensor] = {}
 
     with TableRecorder(module, path, case.steps, case.full_every):
         for step in range(case.steps):
             turn = step % len(batches)
-            indices, offsets = torch.as_tensor(batches[turn]), torch.arange(len(batches[turn]) + 1)
             if step in case.evaluations:
                 with torch.no_grad():
-                    module(indices, offsets)
-            output = module(indices, offsets)
+                    module(**copy.deepcopy(batches[turn]))
+            output = module(**copy.deepcopy(batches[turn]))
             if turn not in gradients:
                 gradients[turn] = torch.as_tensor(draw(rng, case.data, output.shape, "float32"))
             output.backward(gradients[turn].to(output.dtype))
             module.set_learning_rate(module.get_learning_rate() * case.lr_factor)
+
+
+def _batch(case: TableCase, rng: np.random.Generator, turn: int) -> dict[str, Any]:
+    tables = case.features or range(len(case.tables))
+    sizes = [sum(ranks) for ranks in case.batch_sizes or [(case.batch,)] * len(tables)]
+    lengths = [rng.integers(case.bag[0], case.bag[1] + 1, size) for size in sizes]
+    spans = [case.tables[table][0] + case.bad_ids for table in tables]
+    ids = [zipf(rng, rows, bags.sum()) for rows, bags in zip(spans, lengths, strict=True)]
+    if case.lookups:
+        ids, lengths = [np.array(case.lookups[turn])], [np.ones(len(case.lookups[turn]), int)]
+    batch = {
+        "indices": torch.as_tensor(np.concatenate(ids)),
+        "offsets": torch.as_tensor(np.cumsum([0, *np.concatenate(lengths)])),
+        "batch_size_per_feature_per_rank": case.batch_sizes and list(map(list, case.batch_sizes)),
+    }
+    if case.weighted:
+        scales = rng.standard_normal(sum(map(len, ids)), np.float32)
+        batch["per_sample_weights"] = torch.tensor(scales, requires_grad=True)
+    return batch
 
 
 def build_module(case: TableCase) -> Any:
@@ -44,10 +61,14 @@ def build_module(case: TableCase) -> Any:
     module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, dim, *host) for rows, dim in case.tables],
         feature_table_map=case.features and list(case.features),
-        optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
+        optimizer=fbgemm.OptimType[_OPTIMIZERS.get(case.kernel, "EXACT_ROWWISE_ADAGRAD")],
         weights_precision=fbgemm.SparseType.from_dtype(getattr(torch, case.dtype)),
         pooling_mode=fbgemm.PoolingMode[case.pooling.upper()],
-        stochastic_rounding=False,
+        output_dtype=fbgemm.SparseType.from_dtype(getattr(torch, case.output_dtype)),
+        bounds_check_mode=fbgemm.BoundsCheckMode[case.bounds_check.upper()],
+        gradient_clipping=case.max_gradient is not None,
+        max_gradient=case.max_gradient or 1.0,
+        stochastic_rounding=case.stochastic_rounding,
         **_optimizer_arguments(case.options),
     )
     if case.repair_max_counter:

@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -17,6 +16,23 @@ _MODULE = "SplitTableBatchedEmbeddingBagsCodegen"
 _SLOTS = ("momentum1", "prev_iter", "row_counter")
 _COUNTER_DECAY_MODES = ("none", "l2", "decouple", "adagradw")
 _LEARNING_RATE_MODES = ("equal", "tail_id_lr_increase", "tail_id_lr_decrease", "counter_sgd")
+_KERNELS = {
+    "EXACT_SGD": "table_sgd",
+    "EXACT_ADAGRAD": "table_adagrad",
+    "EXACT_ROWWISE_ADAGRAD": "rowwise_adagrad",
+}
+_OUTPUT_DTYPES = {0: "float32", 1: "float16", 5: "bfloat16"}
+_BOUNDS_MODES = ("fatal", "warning", "ignore", "none")
+
+
+class _Lookup(NamedTuple):
+    """A forward call that waits for its backward pass. `number` is the step that was next."""
+
+    number: int
+    inputs: Tensors
+    output: Tensors
+    scalars: dict[str, float]
+    learns_scales: bool
 
 
 class TableRecorder(Recorder):
@@ -31,73 +47,92 @@ class TableRecorder(Recorder):
                 f"cannot record {type(module).__name__}: pass a torch.optim optimizer, "
                 f"or FBGEMM's {_MODULE}"
             )
-        if module.optimizer.name != "EXACT_ROWWISE_ADAGRAD":
-            raise InputError(f"cannot record {module.optimizer.name}, only EXACT_ROWWISE_ADAGRAD")
-        tables = [table for table, _ in itertools.groupby(module.feature_table_map)]
-        if len(tables) != len(set(tables)):
-            raise InputError("features that share a table must be adjacent in feature_table_map")
+        if module.optimizer.name not in _KERNELS:
+            raise InputError(f"cannot record {module.optimizer.name}, only {', '.join(_KERNELS)}")
         import fbgemm_gpu
 
         is_adagradw = self._optimizer().get("counter_weight_decay_mode") == "adagradw"
         provenance = {"fbgemm": fbgemm_gpu.__version__, "device": module.current_device.type}
-        return "adagradw" if is_adagradw else "rowwise_adagrad", provenance
+        return "adagradw" if is_adagradw else _KERNELS[module.optimizer.name], provenance
 
     def _attach(self) -> list[RemovableHandle]:
-        return [self._source.register_forward_hook(self._after_forward, with_kwargs=True)]
+        return [
+            self._source.register_forward_pre_hook(self._before_forward, with_kwargs=True),
+            self._source.register_forward_hook(self._after_forward),
+        ]
 
     def _state(self) -> Tensors:
         module, tensors = self._source, {}
-        tables = zip(module.split_embedding_weights(), module.split_optimizer_states(), strict=True)
-        for index, (weights, slots) in enumerate(tables):
+        for index, weights in enumerate(module.split_embedding_weights()):
             tensors[f"{index}/weights"] = weights
+        for index, slots in enumerate(module.split_optimizer_states()):
             tensors |= {f"{index}/{name}": x for name, x in zip(_SLOTS, slots, strict=False)}
         if self._optimizer().get("learning_rate_mode", "equal") != "equal":
             tensors["max_counter"] = module.max_counter.reshape(())
         return tensors
 
-    def _after_forward(
-        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor
-    ) -> None:
+    def _before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._call = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+        # The bounds check repairs ids in place, and that is part of what is checked.
+        self._indices = frozen({"indices": self._call["indices"]})
+
+    def _after_forward(self, module: Any, args: tuple[Any, ...], output: torch.Tensor) -> None:
         if output.grad_fn is None:
             return
-        call = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-        for name in ("per_sample_weights", "batch_size_per_feature_per_rank"):
-            if call.get(name) is not None:
-                raise InputError(f"cannot record a lookup with {name}")
-        if module.pooling_mode.name != "NONE" and (call["offsets"].diff() != 1).any():
-            raise InputError("cannot record bags of other than one id")
-        inputs = frozen({"indices": call["indices"], "offsets": call["offsets"]})
-        scalars = {
-            "iteration": float(module.iter_cpu),
-            "eps": module.optimizer_args.eps,
-            "weight_decay": module.optimizer_args.weight_decay,
-        }
-        output.grad_fn.register_prehook(functools.partial(self._before_backward, inputs, scalars))
-        output.grad_fn.register_hook(lambda *_: self._end())
+        call, inputs = self._call, self._indices | {"offsets": module._offsets}
+        if (scales := call.get("per_sample_weights")) is not None:
+            inputs["per_sample_weights"] = scales.float()
+        if (sizes := call.get("batch_size_per_feature_per_rank")) is not None:
+            inputs["batch_sizes"] = torch.tensor(sizes)
+        lookup = _Lookup(
+            self._number,
+            frozen(inputs),
+            frozen({"output": output}),
+            {
+                "iteration": float(module.iter_cpu),
+                "eps": module.optimizer_args.eps,
+                "weight_decay": module.optimizer_args.weight_decay,
+            },
+            scales is not None
+            and scales.requires_grad
+            and call.get("feature_requires_grad") is None,
+        )
+        output.grad_fn.register_prehook(functools.partial(self._before_backward, lookup))
+        output.grad_fn.register_hook(functools.partial(self._after_backward, lookup))
 
-    def _before_backward(
-        self, inputs: Tensors, scalars: dict[str, float], grads: tuple[torch.Tensor, ...]
-    ) -> None:
+    def _before_backward(self, lookup: _Lookup, grads: tuple[torch.Tensor, ...]) -> None:
         if self._is_wanted:
             # The kernel reads its learning rate from a tensor, so only now.
-            scalars = scalars | {"learning_rate": self._source.get_learning_rate()}
-            self._begin(self._options(), scalars, inputs | {"grad_out": grads[0]})
+            scalars = lookup.scalars | {"learning_rate": self._source.get_learning_rate()}
+            self._begin(self._options(), scalars, lookup.inputs | {"grad_out": grads[0]})
+
+    def _after_backward(self, lookup: _Lookup, grads: tuple[Any, ...], _: Any) -> None:
+        # If another step came in between, the output is from weights that are gone.
+        results = dict(lookup.output) if lookup.number == self._number else {}
+        if lookup.learns_scales:
+            shape = lookup.inputs["per_sample_weights"].shape
+            results |= {"per_sample_grad": g for g in grads if g is not None and g.shape == shape}
+        self._end(results)
 
     def _options(self) -> Options:
         module, args = self._source, self._source.optimizer_args
         return {
             "tables": [list(table.shape) for table in module.split_embedding_weights()],
             "dtype": dtype_name(module.split_embedding_weights()[0]),
-            "output_dtype": "float32" if module.output_dtype == 0 else "half",
+            "output_dtype": _OUTPUT_DTYPES[module.output_dtype],
             "feature_table_map": list(module.feature_table_map),
             "pooling": module.pooling_mode.name.lower(),
             "max_gradient": args.max_gradient if args.gradient_clipping else None,
+            "bounds_check": _BOUNDS_MODES[module.bounds_check_mode_int],
+            "stochastic_rounding": bool(module.stochastic_rounding),
             "optimizer": self._optimizer(),
         }
 
     def _optimizer(self) -> Options:
         """The keywords of `refimpl.rowwise_adagrad` that do not change from step to step."""
         module, args = self._source, self._source.optimizer_args
+        if module.optimizer.name != "EXACT_ROWWISE_ADAGRAD":
+            return {}
         mode = module.weight_decay_mode.name.lower()
         options: Options = {"weight_decay_mode": mode}
         if mode in ("counter", "cowclip"):

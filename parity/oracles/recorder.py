@@ -37,8 +37,8 @@ class Recorder(abc.ABC):
         self._source, self._full_every = source, full_every
         self._chosen = _chosen_steps(steps)
         self._final = None if self._chosen is None else max(self._chosen)
-        kernel, provenance = self._identify()
-        self._writer = TraceWriter(Path(path).absolute(), kernel, _provenance() | provenance)
+        kernel, origin = self._identify()
+        self._writer = TraceWriter(Path(path).absolute(), kernel, provenance() | origin)
         self._number = 0
         self._pending: tuple[Options, Step[torch.Tensor]] | None = None
         self._left: dict[str, int] = {}
@@ -116,7 +116,8 @@ def _chosen_steps(steps: int | Iterable[int] | None) -> range | frozenset[int] |
     return chosen
 
 
-def _provenance() -> dict[str, Any]:
+def provenance() -> dict[str, Any]:
+    """What this process's results depend on."""
     return {
         "torch": str(torch.__version__),
         "python": platform.python_version(),

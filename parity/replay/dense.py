@@ -119,7 +119,7 @@ def _describe(part: Part) -> list[str]:
     words = [f"{len(groups)} groups"] if len(groups) > 1 else []
     for index, group in enumerate(groups):
         words += non_defaults(_factory(part.kernel, group), _arguments(part, index, scalars))
-    return words + [name for name in _LOSS_SCALING if name in part.header["columns"]["inputs"]]
+    return words + [name for name in _LOSS_SCALING if part.has_input(name)]
 
 
 FAMILY = Family(_build, _dtypes, _describe)

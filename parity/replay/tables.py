@@ -1,9 +1,9 @@
-"""Replays FBGEMM's row-wise optimizers from ids and output gradients, with one id a bag."""
+"""Replays FBGEMM's table-batched embeddings from ids and output gradients."""
 
+import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import refimpl
@@ -11,104 +11,103 @@ from parity.replay.base import Family, StepFunction, Tensors, non_defaults, vary
 from parity.trace.format import Options, Step
 from parity.trace.reader import Part
 
-KERNELS = ("rowwise_adagrad", "adagradw")
+KERNELS = ("rowwise_adagrad", "adagradw", "table_sgd", "table_adagrad")
 
-_SLOTS = ("momentum1", "prev_iter", "row_counter")
+_SHARED = ("count", "iter", "max_counter")
+_SMALLEST_CAPACITY = 256
 
 
 def _build(part: Part, keywords: dict[str, Any]) -> StepFunction:
     options = part.options
     tables = range(len(options["tables"]))
+    is_pooled = options["pooling"] != "none"
 
-    @jax.jit
+    @functools.partial(jax.jit, static_argnames=("sizes", "learns_scales"))
     def step_tables(
-        tensors: Tensors, grads: list[Any], rows: list[Any], iteration: Any, doubles: Tensors
+        tensors: Tensors, inputs: Tensors, doubles: Tensors, sizes: Any, learns_scales: bool
     ) -> Tensors:
-        scalars = {k: x for k, x in (part.constants | doubles).items() if k != "iteration"}
-        new: Tensors = {}
-        for optimizer, members in _by_kernel(options):
-            tx = refimpl.rowwise_adagrad(**optimizer | _effective(optimizer, scalars), **keywords)
-            weights = {t: tensors[f"{t}/weights"] for t in members}
-            state: Any = tx.init(weights)
-            slots = [slot for slot in _SLOTS if getattr(state, slot) is not None]
-            state = state._replace(
-                iter=dict.fromkeys(members, tensors["iter"]),
-                **{slot: {t: tensors[f"{t}/{slot}"] for t in members} for slot in slots},
-            )
-            if state.max_counter is not None:
-                state = state._replace(max_counter=dict.fromkeys(members, tensors["max_counter"]))
-            weights, state = tx.step(
-                {t: grads[t] for t in members}, state, weights,
-                rows={t: rows[t] for t in members}, iteration=iteration,
-            )  # fmt: skip
-            for t in members:
-                new |= {f"{t}/{slot}": getattr(state, slot)[t] for slot in slots}
-                new[f"{t}/weights"] = weights[t]
-            if state.max_counter is not None:
-                new["max_counter"] = state.max_counter[members[0]]
-        return new | {"iter": jnp.asarray(iteration)}
+        tbe = _module(part, part.constants | doubles, keywords)
+        weights = [tensors[f"{table}/weights"] for table in tables]
+        names = jax.eval_shape(lambda: tbe.optimizer_state(tbe.init(weights)))[0]
+        place = {
+            (t, name): name if name in _SHARED else f"{t}/{name}" for t in tables for name in names
+        }
+        state = tbe.init(
+            weights, [{name: tensors[place[t, name]] for name in names} for t in tables]
+        )
+
+        batch, scales = (inputs["indices"], inputs["offsets"]), inputs.get("per_sample_weights")
+        new = {}
+        if learns_scales:
+            new["output"], backward = jax.vjp(lambda x: tbe.lookup(state, *batch, x, sizes), scales)
+            (new["per_sample_grad"],) = backward(inputs["grad_out"])
+        else:
+            new["output"] = tbe.lookup(state, *batch, scales, sizes)
+        key = jax.random.key(inputs["iteration"]) if options["stochastic_rounding"] else None
+        state = tbe.step(state, inputs["grad_out"], *batch, scales, sizes, key, inputs["iteration"])
+        for table, slots in enumerate(tbe.optimizer_state(state)):
+            new |= {place[table, name]: slot for name, slot in slots.items()}
+        return new | {f"{table}/weights": x for table, x in enumerate(tbe.weights(state))}
 
     def take_step(tensors: Tensors, step: Step[np.ndarray]) -> Tensors:
+        inputs, count = dict(step.inputs), len(step.inputs["indices"])
+        sizes = (
+            tuple(map(tuple, inputs.pop("batch_sizes").tolist()))
+            if "batch_sizes" in inputs
+            else None
+        )
+        # Padding to a power of two spares a compilation for each number of ids.
+        spare = max(1 << (count - 1).bit_length(), _SMALLEST_CAPACITY) - count
+        per_id = ["indices", "per_sample_weights", *([] if is_pooled else ["grad_out"])]
+        for name in inputs.keys() & per_id:
+            inputs[name] = np.pad(inputs[name], [(0, spare), (0, 0)][: inputs[name].ndim])
+        inputs["indices"] = inputs["indices"].clip(-(2**31), 2**31 - 1)
         iteration = np.int32(step.scalars["iteration"])
-        merged = [_table_gradient(options, table, step.inputs) for table in tables]
-        grads, rows = map(list, zip(*merged, strict=True))
-        tensors = {"iter": iteration - 1} | tensors
-        return step_tables(tensors, grads, rows, iteration, varying_doubles(part, step))
+        state = {
+            name: x for name, x in tensors.items() if name not in ("output", "per_sample_grad")
+        }
+        new = step_tables(
+            {"count": np.int32(0), "iter": iteration - 1} | state,
+            inputs | {"iteration": iteration},
+            varying_doubles(part, step),
+            sizes,
+            "per_sample_grad" in step.digests,
+        )
+        padded = new.keys() & ["per_sample_grad", *([] if is_pooled else ["output"])]
+        return new | {name: np.asarray(new[name])[:count] for name in padded}
 
     return take_step
 
 
-def takes_avx2_kernel(options: Options, table: int) -> bool:
-    """Whether FBGEMM's CPU build gives this table to its AVX2 kernel, which has no decay."""
-    return (
-        options["optimizer"]["weight_decay_mode"] in ("none", "l2", "decouple")
-        and options["dtype"] == options["output_dtype"] == "float32"
-        and options["pooling"] != "none"
-        and options["feature_table_map"].count(table) == 1
+def _module(
+    part: Part, scalars: dict[str, Any], keywords: dict[str, Any]
+) -> refimpl.TableBatchedEmbedding:
+    options, rate = part.options, scalars["learning_rate"]
+    if part.kernel == "table_sgd":
+        optimizer = refimpl.sgd(rate, **keywords)
+    elif part.kernel == "table_adagrad":
+        optimizer = refimpl.adagrad(rate, eps=scalars["eps"], **keywords)
+    else:
+        rule = options["optimizer"]
+        decays = "none" not in (rule["weight_decay_mode"], rule.get("counter_weight_decay_mode"))
+        decay = scalars["weight_decay"] if decays else 0.0
+        optimizer = refimpl.rowwise_adagrad(
+            rate, eps=scalars["eps"], weight_decay=decay, **rule, **keywords
+        )
+    return refimpl.TableBatchedEmbedding(
+        options["tables"],
+        optimizer=optimizer,
+        feature_table_map=options["feature_table_map"],
+        pooling=options["pooling"],
+        output_dtype=options["output_dtype"],
+        gradient_clipping=options["max_gradient"] is not None,
+        max_gradient=options["max_gradient"] or 0.0,
+        bounds_check="ignore" if options["bounds_check"] == "warning" else options["bounds_check"],
     )
 
 
-def _by_kernel(options: Options) -> list[tuple[Options, list[int]]]:
-    """refimpl's options for each set of tables that sum their squares in the same order."""
-    optimizer, tables = options["optimizer"], range(len(options["tables"]))
-    fast = [table for table in tables if takes_avx2_kernel(options, table)]
-    plain = [table for table in tables if table not in fast]
-    # The plain loop without decay is the plain loop with a decoupled decay of 0.
-    no_decay = {"weight_decay_mode": "decouple", "weight_decay": 0.0}
-    for_fast = optimizer | options.get("avx2_optimizer", {})
-    for_plain = optimizer | (no_decay if optimizer["weight_decay_mode"] == "none" else {})
-    return [pair for pair in ((for_fast, fast), (for_plain, plain)) if pair[1]]
-
-
-def _effective(optimizer: Options, scalars: dict[str, Any]) -> dict[str, Any]:
-    modes = optimizer["weight_decay_mode"], optimizer.get("counter_weight_decay_mode")
-    unused = "none" in modes or "weight_decay" in optimizer
-    return scalars | ({"weight_decay": 0.0} if unused else {})
-
-
-def _table_gradient(options: Options, table: int, inputs: Tensors) -> tuple[np.ndarray, np.ndarray]:
-    """The gradient, with duplicates added in input order, and the rows that were looked up."""
-    features = options["feature_table_map"]
-    indices, offsets = inputs["indices"], inputs["offsets"]
-    grad_out = inputs["grad_out"].astype(np.float32)
-    if (limit := options["max_gradient"]) is not None:
-        grad_out = inputs["grad_out"].clip(-limit, limit).astype(np.float32)
-    bounds = offsets[:: (len(offsets) - 1) // len(features)]
-    columns = np.cumsum([0, *(options["tables"][t][1] for t in features)])
-
-    grad = np.zeros(options["tables"][table], np.float32)
-    rows = np.zeros(len(grad), bool)
-    for feature in np.flatnonzero(np.equal(features, table)):
-        ids = slice(*bounds[feature : feature + 2])
-        pooled = np.s_[:, columns[feature] : columns[feature + 1]]
-        with np.errstate(all="ignore"):
-            np.add.at(grad, indices[ids], grad_out[ids if options["pooling"] == "none" else pooled])
-        rows[indices[ids]] = True
-    return grad, rows
-
-
 def _describe(part: Part) -> list[str]:
-    options = part.options
+    options: Options = part.options
     values = (
         options["optimizer"] | part.constants | dict.fromkeys(part.varying - {"iteration"}, ...)
     )
@@ -116,9 +115,11 @@ def _describe(part: Part) -> list[str]:
     words = non_defaults(factory, values)
     if part.kernel == "adagradw" and values["learning_rate_mode"] != "equal":
         words.append(f"learning_rate_mode={values['learning_rate_mode']}")
+    usual = {"pooling": "sum", "output_dtype": "float32", "max_gradient": None}
+    words += [f"{name}={options[name]}" for name in usual if options[name] != usual[name]]
     if len(options["feature_table_map"]) > len(options["tables"]):
         words.append("shared table")
-    return words + ([] if options["pooling"] == "sum" else [f"pooling={options['pooling']}"])
+    return words + [name for name in ("per_sample_weights", "batch_sizes") if part.has_input(name)]
 
 
 FAMILY = Family(_build, lambda part: [part.options["dtype"]], _describe)

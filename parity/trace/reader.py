@@ -47,6 +47,10 @@ class Part:
     occasional: frozenset[str]
     header: dict[str, Any]
 
+    def has_input(self, name: str) -> bool:
+        """Whether any step has this input."""
+        return name in self.header["columns"]["inputs"]
+
     def steps(self) -> Iterator[Step[np.ndarray]]:
         """The steps, read one at a time."""
         columns = self.header["columns"]

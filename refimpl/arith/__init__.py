@@ -5,7 +5,7 @@ This package is the only code that knows XLA's rewrites. A kernel is written aga
 """
 
 from refimpl.arith.base import Arithmetic
-from refimpl.arith.dispatch import Precision, run
+from refimpl.arith.dispatch import Precision, run, witness_of
 from refimpl.arith.double import SCALARS
 
-__all__ = ["SCALARS", "Arithmetic", "Precision", "run"]
+__all__ = ["SCALARS", "Arithmetic", "Precision", "run", "witness_of"]

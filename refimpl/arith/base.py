@@ -18,6 +18,16 @@ class Arithmetic(abc.ABC):
 
     dtype: np.dtype
 
+    @property
+    def keeps_subnormals(self) -> bool:
+        """Whether results below the normal range survive."""
+        return False
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether the kernel is compiled for a CPU, where loops over single rows are fast."""
+        return False
+
     @abc.abstractmethod
     def load(self, x: ArrayLike) -> Array:
         """Round a stored array or a double to this precision."""

@@ -80,6 +80,17 @@ def round_to(x: Array, dtype: DTypeLike, keep_subnormals: bool) -> Array:
     return jnp.where(jnp.abs(x) < 2.0**info.minexp, steps * step, rounded)
 
 
+def round_stochastically(x: Array, dtype: DTypeLike, uniform: Array) -> Array:
+    """Round a double to a neighbour in `dtype`, the upper as often as `x` is near it.
+
+    `uniform` is drawn from [0, 1). The result is a double.
+    """
+    info = jnp.finfo(dtype)
+    exponent = jnp.maximum((magnitude_bits(x) >> 52) - 1023, info.minexp) - info.nmant
+    step, steps_per_unit = (from_bits((1023 + e) << 52, jnp.float64) for e in (exponent, -exponent))
+    return jnp.copysign(jnp.floor(jnp.abs(x) * steps_per_unit + uniform) * step, x)
+
+
 def narrow(x: Array, dtype: DTypeLike, keep_subnormals: bool) -> Array:
     """Round a double, or a flushed f32, to `dtype`. XLA may round twice, through f32."""
     if x.dtype == dtype or x.dtype == jnp.float32:

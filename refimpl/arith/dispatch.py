@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from refimpl.arith import native
 from refimpl.arith.base import Arithmetic
-from refimpl.arith.casts import select_bits
+from refimpl.arith.casts import select_bits, to_bits
 from refimpl.arith.double import GradualDoubles
 from refimpl.arith.flushing import Flushing
 from refimpl.arith.widened import Widened
@@ -28,6 +28,11 @@ class Precision(NamedTuple):
     dtype: np.dtype
     keep_subnormals: bool = False
 
+    @classmethod
+    def of(cls, storage: np.dtype, keep_subnormals: bool) -> "Precision":
+        """Upstream's working precision for a storage dtype: f32 for the half types."""
+        return cls(storage if storage.itemsize >= 4 else np.dtype(np.float32), keep_subnormals)
+
     @property
     def in_hardware(self) -> bool:
         """Whether XLA has instructions for it."""
@@ -42,6 +47,13 @@ class Precision(NamedTuple):
         return Widened(self.dtype, self.keep_subnormals)
 
 
+def witness_of(array: Array) -> Array:
+    """A `witness` for `run`, from an array that is not a constant."""
+    if not array.size:
+        return jnp.zeros((), jnp.int32)
+    return to_bits(array[(0,) * array.ndim]).astype(jnp.int32)
+
+
 def run(
     kernel: Callable[[Arithmetic, State, Any], State],
     precision: Precision,
@@ -53,7 +65,7 @@ def run(
 ) -> State:
     """`kernel(arithmetic, state, inputs)`, or the bits of `state` if not `enabled`.
 
-    A large state on a CPU takes the processor's own instructions, inside a conditional: it
+    Large arrays on a CPU take the processor's own instructions, inside a conditional: it
     keeps the caller's operations and constants out of the kernel, and lets the portable
     arithmetic take over if the program fails `native.is_trustworthy(witness)`.
     The kernel must not close over traced values.
@@ -86,7 +98,7 @@ def run(
             new = jax.vmap(portable, axes, axis_size=size)(*arguments)
         return new, jax.tree.map(lambda _: True, new)
 
-    size = max(jnp.size(leaf) for leaf in jax.tree.leaves(state))
+    size = max(jnp.size(leaf) for leaf in jax.tree.leaves((state, inputs)))
     compute = guarded if precision.in_hardware and size >= NATIVE_FROM_SIZE else portable
     with jax.enable_x64(True):
         return compute(state, inputs, witness, enabled)

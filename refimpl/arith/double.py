@@ -43,6 +43,8 @@ class Scalars(Arithmetic):
 class GradualDoubles(Scalars):
     """IEEE doubles with subnormals, also on hardware that flushes."""
 
+    keeps_subnormals = True
+
     def load(self, x: ArrayLike) -> Array:
         return casts.widen(jnp.asarray(x), keep_subnormals=True)
 

@@ -16,3 +16,11 @@ def tie(x: Array, other: Array) -> Array:
     reassociate or invert. The result is NaN where `other` is, as the operation's would be.
     """
     return jnp.where(other == other, x, other)
+
+
+def after(index: Array, earlier: Array) -> Array:
+    """`index`, once `earlier` is computed.
+
+    XLA copies a whole array before writing to it, unless every read comes first by its data.
+    """
+    return index + (jnp.sign(earlier[(0,) * earlier.ndim]) > 1)

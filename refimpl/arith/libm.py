@@ -29,6 +29,8 @@ def power(ar: Arithmetic, base: Array, exponent: Array) -> Array:
     if ar.dtype == jnp.float64:
         return ar.load(wide)
     single = lax.pow(base.astype(jnp.float32), exponent.astype(jnp.float32))
+    if not ar.keeps_subnormals:
+        return ar.load(single)
     # XLA runs powf with subnormals flushed.
     underflows = jnp.abs(single) < jnp.finfo(jnp.float32).tiny
     return ar.load(jnp.where(underflows, wide, single.astype(jnp.float64)))

@@ -18,6 +18,8 @@ class Native(Arithmetic):
 
     dtype: np.dtype
 
+    is_serial = True
+
     def load(self, x: ArrayLike) -> Array:
         return casts.promote_half(jnp.asarray(x)).astype(self.dtype)
 
@@ -50,10 +52,10 @@ def is_trustworthy(witness: Array) -> Array:
     """Whether the running program contracts to an FMA and flushes as x86 does.
 
     The test is part of the program, so it also holds after export to another machine.
-    `witness`, a non-negative int32, keeps it from being decided at compile time. If XLA
+    `witness`, any int32 of the data, keeps it from being decided at compile time. If XLA
     folds it all the same, the product rounds and the answer is no.
     """
-    unknown_zero = jnp.minimum(witness, 0)
+    unknown_zero = lax.div(witness, jnp.int32(2**31 - 16))
 
     def opaque(value: float) -> Array:
         bits = np.float32(value).view(np.int32)

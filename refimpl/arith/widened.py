@@ -24,6 +24,10 @@ class Widened(Arithmetic):
     dtype: np.dtype
     keep_subnormals: bool
 
+    @property
+    def keeps_subnormals(self) -> bool:
+        return self.keep_subnormals
+
     def load(self, x: ArrayLike) -> Array:
         return self._round(casts.widen(jnp.asarray(x), self.keep_subnormals))
 

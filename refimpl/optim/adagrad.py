@@ -29,6 +29,7 @@ class AdagradState(NamedTuple):
 class Adagrad(ElementwiseRule):
     state_type = AdagradState
     slot_names = ("sum",)
+    fixed = frozenset({"initial_accumulator_value"})
 
     def init(self, param: Array, dtype: np.dtype | None, hyper: Doubles) -> Slots:
         dtype, value = dtype or param.dtype, hyper["initial_accumulator_value"]

@@ -9,6 +9,7 @@ from jax import Array
 
 from refimpl.arith import SCALARS, Arithmetic, Precision
 from refimpl.arith.libm import expf, power
+from refimpl.arith.loops import in_order
 from refimpl.optim import rows
 from refimpl.optim.rule import Doubles, Slots
 
@@ -20,6 +21,7 @@ _SINGLE = Precision(np.dtype(np.float32)).portable()
 class CounterAdagrad(rows.RowRule):
     cowclip: bool
     decay_mode: str
+    may_fade: bool
     learning_rate_mode: str = "equal"
     threshold_is_ratio: bool = False
 
@@ -37,15 +39,25 @@ class CounterAdagrad(rows.RowRule):
         peaks = jnp.stack([table["row_counter"].max(initial=0) for table in slots])
         return {"largest_count": SCALARS.load(peaks.max())}
 
+    def update_shared(self, shared: Slots, c: Doubles) -> Slots:
+        if not shared:
+            return shared
+        period = c["max_counter_update_freq"]
+        # The multiple of the period may have fallen on an evaluation call since the last step.
+        since_multiple = jnp.fmod(c["iter"], period)
+        due = (period > 0) & (since_multiple < jnp.maximum(c["iter"] - c["last_iter"], 1))
+        fresh = (c["largest_count"] + 1).astype(jnp.float32)
+        return {"max_counter": jnp.where(due, fresh, shared["max_counter"])}
+
     def update_rows(
-        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles
+        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: rows.Store
     ) -> tuple[Array, Slots]:
         w, one = ar.load(weights), ar.load(1.0)
         lr, decay = ar.load(c["learning_rate"]), ar.load(c["weight_decay"])
         prev_iter = slots["prev_iter"].astype(jnp.float64)
         gap = jnp.where(prev_iter == 0, 1.0, c["iter"] - prev_iter)
         new = {
-            "row_counter": _count(slots["row_counter"], gap, c["counter_halflife"]),
+            "row_counter": _count(slots["row_counter"], gap, c["counter_halflife"], self.may_fade),
             "prev_iter": jnp.broadcast_to(c["iter"].astype(jnp.float32), prev_iter.shape),
         }
         count = ar.load(new["row_counter"])
@@ -65,8 +77,7 @@ class CounterAdagrad(rows.RowRule):
                 shrink = ar.fma(-decay, step_size if l2 else lr, one)
         else:
             if self.adjusts_tail_ids:
-                new["max_counter"] = _max_counter(slots["max_counter"], c)
-                step_size = self._by_frequency(ar, plain_step, count, new["max_counter"], c)
+                step_size = self._by_frequency(ar, plain_step, count, c)
             if self.decay_mode == "adagradw":
                 shrink, step_size = _adagradw(ar, step_size, denominator, count, gap, c)
             elif self.decay_mode != "none":
@@ -78,13 +89,11 @@ class CounterAdagrad(rows.RowRule):
             shrink = jnp.where(adjusts, shrink, one)
             step_size = jnp.where(adjusts, step_size, plain_step)
 
-        return ar.store(rows.descend(ar, w, g, shrink, step_size), weights.dtype), new
+        return store(rows.descend(ar, w, g, shrink, step_size)), new
 
-    def _by_frequency(
-        self, ar: Arithmetic, step_size: Array, count: Array, max_counter: Array, c: Doubles
-    ) -> Array:
+    def _by_frequency(self, ar: Arithmetic, step_size: Array, count: Array, c: Doubles) -> Array:
         """The learning-rate modes, for rows whose count is above the tail-id threshold."""
-        d, peak, strength = SCALARS, ar.load(max_counter), ar.load(c["adjustment_ub"])
+        d, peak, strength = SCALARS, ar.load(c["max_counter"]), ar.load(c["adjustment_ub"])
         threshold = ar.load(c["tail_id_threshold"])
         if self.threshold_is_ratio:
             threshold = jnp.floor(ar.mul(threshold, peak))
@@ -104,21 +113,15 @@ class CounterAdagrad(rows.RowRule):
         return jnp.where(ar.less(threshold, count), adjusted, step_size)
 
 
-def _count(count: Array, gap: Array, halflife: Array) -> Array:
+def _count(count: Array, gap: Array, halflife: Array, may_fade: bool) -> Array:
     """Count this lookup. Earlier ones fade at a positive half-life, and are dropped at 0."""
     ar, one = _SINGLE, _SINGLE.load(1.0)
+    raw = jnp.where(halflife == 0, one, ar.add(count, one))
+    if not may_fade:
+        return raw
     rate = ar.div(ar.load(math.log(2)), ar.load(halflife))
     fading = expf(ar.load(SCALARS.mul(-gap, ar.double(rate))))
-    raw = jnp.where(halflife == 0, one, ar.add(count, one))
     return jnp.where(halflife > 0, ar.fma(fading, count, one), raw)
-
-
-def _max_counter(old: Array, c: Doubles) -> Array:
-    period = c["max_counter_update_freq"]
-    # The multiple of the period may have fallen on an evaluation call since the last step.
-    since_multiple = jnp.fmod(c["iter"], period)
-    due = (period > 0) & (since_multiple < jnp.maximum(c["iter"] - c["last_iter"], 1))
-    return jnp.where(due, (c["largest_count"] + 1).astype(jnp.float32), old)
 
 
 def _adagradw(
@@ -143,7 +146,7 @@ def _cowclip(
     w_squares = ar.mul(w, w)
     if weights.dtype == jnp.float16:  # In C++, the product of two halves is a half.
         w_squares = ar.load(ar.store(w_squares, weights.dtype))
-    w_squares = rows.add_up(ar, w_squares.T)[:, None]
+    w_squares = in_order(ar, ar.add, w_squares)[:, None]
     scaled_norm = ar.mul(ar.load(c["weight_norm_coefficient"]), ar.sqrt(w_squares))
     limit = d.mul(ar.double(count), ar.double(ar.fmax(scaled_norm, ar.load(c["lower_bound"]))))
     ratio = d.fmin(d.load(1.0), d.div(limit, ar.double(ar.sqrt(g_squares))))

@@ -85,18 +85,18 @@ def rowwise_adagrad(
         >>> table.tolist(), state.momentum1.tolist()
         ([[0.5, 1.5], [1.0, 1.0]], [4.0, 0.0])
     """
-    mode = _choice("weight_decay_mode", weight_decay_mode, tuple(_OPTIONS_OF_MODE))
+    mode = choice("weight_decay_mode", weight_decay_mode, tuple(_OPTIONS_OF_MODE))
     options: dict[str, Any] = {
         "max_norm": max_norm,
         "start_iter": start_iter,
         "lower_bound": lower_bound,
-        "counter_weight_decay_mode": _choice(
+        "counter_weight_decay_mode": choice(
             "counter_weight_decay_mode", counter_weight_decay_mode, _COUNTER_DECAY_MODES
         ),
         "counter_halflife": counter_halflife,
         "adjustment_iter": adjustment_iter,
         "adjustment_ub": adjustment_ub,
-        "learning_rate_mode": _choice(
+        "learning_rate_mode": choice(
             "learning_rate_mode", learning_rate_mode, _LEARNING_RATE_MODES
         ),
         "tail_id_threshold": tail_id_threshold,
@@ -111,6 +111,7 @@ def rowwise_adagrad(
         rule = CounterAdagrad(
             cowclip=mode == "cowclip",
             decay_mode=options.pop("counter_weight_decay_mode"),
+            may_fade=not isinstance(counter_halflife, int) or counter_halflife > 0,
             learning_rate_mode=options.pop("learning_rate_mode", "equal"),
             threshold_is_ratio=options.pop("tail_id_threshold_is_ratio", False),
         )
@@ -179,11 +180,12 @@ def adagradw(
     )
 
 
-def _choice(name: str, value: str | enum.Enum, choices: tuple[str, ...]) -> str:
-    choice = value.name.lower() if isinstance(value, enum.Enum) else value
-    if not isinstance(choice, str) or choice not in choices:
+def choice(name: str, value: str | enum.Enum, choices: tuple[str, ...]) -> str:
+    """A mode, given as one of FBGEMM's enums or as its name in lower case."""
+    chosen = value.name.lower() if isinstance(value, enum.Enum) else value
+    if not isinstance(chosen, str) or chosen not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
-    return choice
+    return chosen
 
 
 def _options_of(mode: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class Leaves:
         self.params = params
         self.paths = [path for path, _ in flat]
         self.names = [f"params{keystr(path)}" for path in self.paths]
-        self.arrays = [_float_array(f"params{keystr(path)}", leaf) for path, leaf in flat]
+        self.arrays = [float_array(f"params{keystr(path)}", leaf) for path, leaf in flat]
 
     def unflatten(self, leaves: list[Any]) -> Any:
         """A tree like the parameters."""
@@ -42,7 +42,7 @@ class Leaves:
         flat = self.flatten("grads", grads)
         for path, param, leaf in zip(self.paths, self.arrays, flat, strict=True):
             name = f"grads{keystr(path)}"
-            grad = None if leaf is None else _float_array(name, leaf)
+            grad = None if leaf is None else float_array(name, leaf)
             if grad is not None and grad.shape != param.shape:
                 raise ValueError(f"{name} has shape {grad.shape}, its parameter {param.shape}")
             found.append(grad)
@@ -74,7 +74,8 @@ class Leaves:
         return values
 
 
-def _float_array(name: str, leaf: Any) -> Array:
+def float_array(name: str, leaf: Any) -> Array:
+    """`leaf` as an array of a supported dtype, with nothing narrowed on the way."""
     if not isinstance(leaf, Array | np.ndarray | np.generic | int | float | complex):
         raise TypeError(f"{name} must be an array, got {type(leaf).__name__}")
     array = jnp.asarray(leaf)

@@ -1,19 +1,24 @@
 """What FBGEMM's row-wise optimizers have in common."""
 
 import abc
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
 from refimpl.arith import SCALARS, Arithmetic, casts
+from refimpl.arith.loops import in_order
 from refimpl.optim.rule import Doubles, Inputs, Layout, Rule, Slots
 
 _AVX2_LANES = 8
+
+Store = Callable[[Array], Array]
 
 
 class RowwiseState(NamedTuple):
@@ -37,13 +42,21 @@ class RowRule(Rule):
     state_type = RowwiseState
     counter = "iter"
     keywords = frozenset({"rows", "iteration"})
+    fixed = frozenset({"counter_halflife"})
     absent_if_zero = frozenset({"max_norm"})
 
     @abc.abstractmethod
     def update_rows(
-        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles
+        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: Store
     ) -> tuple[Array, Slots]:
-        """Update every row of `weights`, whose slots are columns. Only `g` is loaded already."""
+        """Update every row of `weights`, whose slots are columns. Only `g` is loaded already.
+
+        `store` rounds new weights to the table's dtype.
+        """
+
+    def update_shared(self, shared: Slots, c: Doubles) -> Slots:
+        """Update the slots that belong to no row. `update_rows` finds them in `c`."""
+        return shared
 
     def init(self, param: Array, dtype: np.dtype | None, hyper: Doubles) -> Slots:
         dtypes = {"momentum1": dtype or ("float64" if param.dtype == jnp.float64 else "float32")}
@@ -60,18 +73,27 @@ class RowRule(Rule):
     ) -> tuple[Array, Slots]:
         param, slots = stored
         shape = (math.prod(param.shape[:1]), math.prod(param.shape[1:]))
-        old = param.reshape(shape), {name: slot.reshape(-1, 1) for name, slot in slots.items()}
-        g = inputs.unscaled_grad(ar).reshape(shape)
-        weights, columns = self.update_rows(ar, old[0], g, old[1], inputs.scalars)
+        shared = self.update_shared(
+            {n: x for n, x in slots.items() if n == "max_counter"}, inputs.scalars
+        )
+        old = (
+            param.reshape(shape),
+            {n: x.reshape(-1, 1) for n, x in slots.items() if n not in shared},
+        )
+        g, store = (
+            inputs.unscaled_grad(ar).reshape(shape),
+            functools.partial(ar.store, dtype=param.dtype),
+        )
+        new = self.update_rows(ar, old[0], g, old[1], inputs.scalars | shared, store)
 
         looked_up = inputs.rows
         if looked_up is None:
             looked_up = (casts.magnitude_bits(inputs.grad).reshape(shape) != 0).any(axis=1)
-        looked_up = looked_up.reshape(-1, 1)
-        for name in slots.keys() - {"max_counter"}:
-            columns[name] = casts.select_bits(looked_up, columns[name], old[1][name])
-        weights = casts.select_bits(looked_up, weights, old[0])
-        return weights.reshape(param.shape), {n: columns[n].reshape(slots[n].shape) for n in slots}
+        keep_others = functools.partial(casts.select_bits, looked_up.reshape(-1, 1))
+        weights, columns = jax.tree.map(keep_others, new, old)
+        return weights.reshape(param.shape), shared | {
+            n: x.reshape(slots[n].shape) for n, x in columns.items()
+        }
 
 
 def row_mask(name: str, rows: Any, param: Array) -> Array | None:
@@ -102,15 +124,14 @@ def sum_of_squares(ar: Arithmetic, x: Array, fused: bool = False) -> Array:
     Upstream's compiler fused the loops that it could not vectorise: those that read fp16 weights.
     """
     if not fused:
-        return add_up(ar, ar.mul(x, x).T)[:, None]
-    first = ar.mul(x[:, 0], x[:, 0])
-    return lax.scan(lambda total, y: (ar.fma(y, y, total), None), first, x.T[1:])[0][:, None]
+        return in_order(ar, ar.add, ar.mul(x, x))[:, None]
+    return in_order(ar, lambda total, y: ar.fma(y, y, total), x)[:, None]
 
 
 def sum_of_squares_in_lanes(ar: Arithmetic, x: Array) -> Array:
     """Each row's sum as FBGEMM's AVX2 kernel has it: in 8 lanes, then by adjacent pairs."""
     squares = jnp.pad(ar.mul(x, x), ((0, 0), (0, -x.shape[1] % _AVX2_LANES)))
-    lanes = add_up(ar, squares.reshape(len(x), -1, _AVX2_LANES).swapaxes(0, 1))
+    lanes = in_order(ar, ar.add, squares.reshape(len(x), -1, _AVX2_LANES))
     while lanes.shape[1] > 1:
         lanes = ar.add(lanes[:, 0::2], lanes[:, 1::2])
     return lanes
@@ -127,8 +148,3 @@ def accumulate(
 def descend(ar: Arithmetic, w: Array, g: Array, shrink: Array, step_size: Array) -> Array:
     """`shrink * w - step_size * g`"""
     return ar.fma(shrink, w, -ar.mul(step_size, g))
-
-
-def add_up(ar: Arithmetic, terms: Array) -> Array:
-    """The sum over the first axis, in order."""
-    return lax.scan(lambda total, term: (ar.add(total, term), None), terms[0], terms[1:])[0]

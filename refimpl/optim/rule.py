@@ -42,6 +42,9 @@ class Rule(abc.ABC):
     keywords: ClassVar[frozenset[str]] = frozenset()
     """Per-step keywords beyond those that every rule takes."""
 
+    fixed: ClassVar[frozenset[str]] = frozenset()
+    """Hyperparameters that no per-step keyword may change."""
+
     absent_if_zero: ClassVar[frozenset[str]] = frozenset({"weight_decay"})
     """Hyperparameters that are left out of the program when they are 0 for good."""
 

@@ -39,12 +39,12 @@ class Settings:
             raise ValueError("fused=False is not available: only the fused kernels are reproduced")
         if self.subnormals not in ("flush", "keep"):
             raise ValueError(f"subnormals must be 'flush' or 'keep', got {self.subnormals!r}")
-        _float_dtype("opmath", self.opmath)
-        _float_dtype("state_dtype", self.state_dtype)
+        float_dtype("opmath", self.opmath)
+        float_dtype("state_dtype", self.state_dtype)
 
     def state_dtype_for_init(self) -> np.dtype | None:
         """`state_dtype`, if JAX can store it."""
-        dtype = _float_dtype("state_dtype", self.state_dtype)
+        dtype = float_dtype("state_dtype", self.state_dtype)
         if dtype is not None and jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise ValueError("state_dtype=float64 needs jax_enable_x64 (opmath=float64 does not)")
         return dtype
@@ -55,7 +55,7 @@ class Settings:
         layouts = leaves.spread("layout", self.layout, is_value=is_int_sequence)
         return [
             LeafSettings(
-                self._precision(name, param.dtype),
+                self.precision(name, param.dtype),
                 _decays(name, mask),
                 _layout(name, layout, param.ndim),
             )
@@ -64,10 +64,11 @@ class Settings:
             )
         ]
 
-    def _precision(self, name: str, storage: np.dtype) -> Precision:
-        dtype = _float_dtype("opmath", self.opmath)
+    def precision(self, name: str, storage: np.dtype) -> Precision:
+        """The working precision for an array of this dtype."""
+        dtype = float_dtype("opmath", self.opmath)
         if dtype is None:
-            dtype = storage if storage.itemsize >= 4 else np.dtype(np.float32)
+            return Precision.of(storage, self.subnormals == "keep")
         if dtype.itemsize < 4 and dtype != storage:
             raise ValueError(
                 f"opmath={dtype} does not suit {name}, which is {storage}: "
@@ -81,7 +82,8 @@ def is_int_sequence(node: Any) -> bool:
     return type(node) in (tuple, list) and all(type(item) is int for item in node)
 
 
-def _float_dtype(name: str, value: DTypeLike | None) -> np.dtype | None:
+def float_dtype(name: str, value: DTypeLike | None) -> np.dtype | None:
+    """An option that names a dtype, or none."""
     if value is None:
         return None
     problem = f"{name} must be float64, float32, bfloat16 or float16, got {value!r}"

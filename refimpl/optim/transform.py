@@ -34,6 +34,7 @@ class Transform(optax.GradientTransformationExtraArgs):
 
     step: Callable[..., tuple[optax.Params, optax.OptState]]
     _keywords: frozenset[str] | None
+    _adapter: "Adapter | None" = None
 
     def __new__(
         cls, init: Any, update: Any, step: Any, keywords: frozenset[str] | None
@@ -58,27 +59,30 @@ class Transform(optax.GradientTransformationExtraArgs):
 
 def from_rule(rule: Rule, settings: Settings, **hyperparameters: hyper.Hyperparameter) -> Transform:
     """Apply `rule` to each leaf of a tree."""
-    adapter = _Adapter(rule, settings, hyperparameters)
-    return Transform(adapter.init, adapter.update, adapter.step, adapter.keywords)
+    adapter = Adapter(rule, settings, hyperparameters)
+    transform = Transform(adapter.init, adapter.update, adapter.step, adapter.keywords)
+    transform._adapter = adapter
+    return transform
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Adapter:
+class Adapter:
+    """A rule with its options, and the methods of the transform that they make."""
+
     rule: Rule
     settings: Settings
     hyperparameters: dict[str, hyper.Hyperparameter]
 
     @property
     def keywords(self) -> frozenset[str]:
-        return frozenset({"grad_scale", "found_inf", "active", *self.hyperparameters}).union(
-            self.rule.keywords
-        )
+        adjustable = self.hyperparameters.keys() - self.rule.fixed
+        return self.rule.keywords | adjustable | {"grad_scale", "found_inf", "active"}
 
     def init(self, params: optax.Params) -> optax.OptState:
         leaves = Leaves(params)
         self.settings.for_leaves(leaves)
         count = jnp.zeros((), jnp.int32)
-        doubles, dtype = self._doubles({}, count), self.settings.state_dtype_for_init()
+        doubles, dtype = self.doubles({}, count), self.settings.state_dtype_for_init()
         with jax.enable_x64(True):
             slots = [self.rule.init(param, dtype, doubles) for param in leaves.arrays]
         # Each counter gets a buffer of its own, so that the state can be donated.
@@ -100,13 +104,13 @@ class _Adapter:
         leaves = Leaves(params)
         new_params = list(leaves.arrays)
         steps, slots = self._unpack(leaves, state)
-        doubles = self._doubles(overrides, state.count)
+        doubles = self.doubles(overrides, state.count)
         with jax.enable_x64(True):
             doubles |= self.rule.shared(slots)
         undecayed = {name: value for name, value in doubles.items() if name != "weight_decay"}
-        grad_scale = _scalar("grad_scale", grad_scale, jnp.float32)
-        found_inf = _scalar("found_inf", found_inf, jnp.bool_)
-        iteration = _scalar("iteration", iteration, jnp.int32)
+        grad_scale = scalar("grad_scale", grad_scale, jnp.float32)
+        found_inf = scalar("found_inf", found_inf, jnp.bool_)
+        iteration = scalar("iteration", iteration, jnp.int32)
 
         per_leaf = zip(
             leaves.gradients(grads),
@@ -118,7 +122,7 @@ class _Adapter:
         for i, (grad, (precision, decays, layout), is_active, looked_up) in enumerate(per_leaf):
             if grad is None or is_active is False:
                 continue
-            enabled = None if is_active is True else _scalar("active", is_active, jnp.bool_)
+            enabled = None if is_active is True else scalar("active", is_active, jnp.bool_)
             if found_inf is not None:
                 enabled = ~found_inf if enabled is None else enabled & ~found_inf
             looked_up = row_mask(leaves.names[i], looked_up, new_params[i])
@@ -148,7 +152,8 @@ class _Adapter:
         ]
         return leaves.unflatten(differences), state
 
-    def _doubles(self, overrides: dict[str, hyper.Hyperparameter], count: Array) -> Doubles:
+    def doubles(self, overrides: dict[str, hyper.Hyperparameter], count: Array) -> Doubles:
+        """The hyperparameters at the step `count`."""
         return {
             name: hyper.evaluate(name, value, count)
             for name, value in (self.hyperparameters | overrides).items()
@@ -225,7 +230,8 @@ def _require(params: Any) -> None:
         raise ValueError("params is missing: the arguments are (grads, state, params)")
 
 
-def _scalar(name: str, value: Any, dtype: Any) -> Array | None:
+def scalar(name: str, value: Any, dtype: Any) -> Array | None:
+    """A per-step keyword that holds one number, or none."""
     if value is None:
         return None
     if jnp.size(value) != 1:

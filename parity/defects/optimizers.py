@@ -1,8 +1,4 @@
-"""Known defects of upstream's kernels.
-
-A mismatch is put down to a defect only if the defect's model then gives the recorded bits.
-So a defect cannot hide a fault of refimpl's.
-"""
+"""Defects of PyTorch's fused optimizers."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -10,28 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from parity.builds import release
-from parity.replay import StepFunction, Tensors, tables
+from parity.defects.base import Builder, Defect, before_torch_2_14, on_cpu
+from parity.replay import StepFunction, Tensors
 from parity.trace.format import Step
 from parity.trace.reader import Part
 
-Builder = Callable[[Part], StepFunction]
-
 _HALF_VECTOR = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class Defect:
-    """Attributes:
-    model: Builds the defective step from a builder of the right one.
-    unchecked: The end of the names of tensors that the defect fills with garbage.
-    """
-
-    name: str
-    summary: str
-    applies: Callable[[Part], bool]
-    model: Callable[[Builder, Part], StepFunction]
-    unchecked: tuple[str, ...] = ()
 
 
 def _half_params(part: Part) -> Iterator[tuple[int, str]]:
@@ -42,12 +22,7 @@ def _half_params(part: Part) -> Iterator[tuple[int, str]]:
 
 
 def _half_before_2_14(kernel: str) -> Callable[[Part], bool]:
-    return lambda part: (
-        part.kernel == kernel
-        and part.provenance.get("device") == "cpu"
-        and release(part.provenance.get("torch")) < (2, 14, 1)
-        and any(_half_params(part))
-    )
+    return lambda part: on_cpu(part, kernel) and before_torch_2_14(part) and any(_half_params(part))
 
 
 def _in_vector_blocks(part: Part, index: int, name: str, blocks: Any, tail: Any) -> np.ndarray:
@@ -109,30 +84,6 @@ def _adopting_fresh_buffers(build: Builder, part: Part) -> StepFunction:
     return take_step
 
 
-def _fbgemm_cpu(applies: Callable[[dict[str, Any]], bool]) -> Callable[[Part], bool]:
-    return lambda part: (
-        "fbgemm" in part.provenance
-        and part.provenance.get("device") == "cpu"
-        and applies(part.options)
-    )
-
-
-def _with_optimizer(
-    key: str = "optimizer", **changes: Any
-) -> Callable[[Builder, Part], StepFunction]:
-    def model(build: Builder, part: Part) -> StepFunction:
-        options = part.options | {key: part.options.get(key, {}) | changes}
-        return build(dataclasses.replace(part, options=options))
-
-    return model
-
-
-def _loses_decay(options: dict[str, Any]) -> bool:
-    return options["optimizer"]["weight_decay_mode"] != "none" and any(
-        tables.takes_avx2_kernel(options, table) for table in range(len(options["tables"]))
-    )
-
-
 DEFECTS = (
     Defect(
         "sgd-skips-half-blocks",
@@ -153,27 +104,7 @@ DEFECTS = (
         "sgd-uninitialised-momentum",
         "if found_inf skips the first step, torch's fused SGD goes on with an uninitialised "
         "momentum buffer",
-        lambda part: part.kernel == "sgd" and "found_inf" in part.header["columns"]["inputs"],
+        lambda part: part.kernel == "sgd" and part.has_input("found_inf"),
         _adopting_fresh_buffers,
-    ),
-    Defect(
-        "fbgemm-ignores-decay",
-        "FBGEMM's CPU build ignores L2 and decoupled decay on f32, pooled, unshared tables",
-        _fbgemm_cpu(_loses_decay),
-        _with_optimizer("avx2_optimizer", weight_decay_mode="none"),
-    ),
-    Defect(
-        "fbgemm-ignores-max-norm",
-        "FBGEMM's CPU build ignores max_norm",
-        _fbgemm_cpu(lambda options: options["optimizer"].get("max_norm", 0) > 0),
-        _with_optimizer(max_norm=0.0),
-    ),
-    Defect(
-        "fbgemm-stale-max-counter",
-        "FBGEMM's CPU build leaves max_counter at 1, so the tail-id learning rates are wrong",
-        _fbgemm_cpu(
-            lambda options: options["optimizer"].get("learning_rate_mode", "equal") != "equal"
-        ),
-        _with_optimizer(max_counter_update_freq=-1),
     ),
 )

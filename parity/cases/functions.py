@@ -1,0 +1,79 @@
+"""Cases for the stateless kernels: PyTorch's `embedding_bag` and FBGEMM's permute."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from parity.cases.case import Case
+
+
+@dataclasses.dataclass(frozen=True)
+class BagCase(Case):
+    """`options` are keywords of `embedding_bag`. Each step is a call with other ids.
+
+    Attributes:
+        shape: Of the weight.
+        ids: The shape of the input.
+        bags: How many bags a 1-D input has. Their sizes are drawn, and some are empty.
+        unused: Ids after the last offset. Upstream's backward pass cannot take them.
+        pattern: `zipf`, or `organ-pipe`, which drives the sort into its heapsort.
+    """
+
+    library = "torch"
+    driver = "bag_driver"
+
+    steps: int = 50
+    cycle: int = 50
+    shape: tuple[int, int] = (23, 20)
+    ids: tuple[int, ...] = (150,)
+    bags: int = 12
+    weighted: bool = False
+    unused: int = 0
+    pattern: str = "zipf"
+
+
+@dataclasses.dataclass(frozen=True)
+class PermuteCase(Case):
+    """`options` are the keys, lengths and groups."""
+
+    library = "fbgemm"
+    driver = "permute_driver"
+
+    steps: int = 2
+    batch: int = 5
+
+
+def _bag(dtype: str, label: str, mode: str, options: Any = (), **rest: Any) -> BagCase:
+    return BagCase("embedding_bag", dtype, label, {"mode": mode, **dict(options)}, **rest)
+
+
+def _in_every_dtype(dtype: str) -> Iterator[BagCase]:
+    yield _bag(dtype, "weighted", "sum", weighted=True, shape=(11, 87), bags=6)
+    yield _bag(dtype, "mean-padding", "mean", {"padding_idx": 1, "max_norm": 9.0}, shape=(23, 23))
+
+
+_ONCE: dict[str, Any] = {"steps": 1, "cycle": 1}
+_LAST = {"include_last_offset": True}
+_REGROUP = {
+    "keys": [["a", "b", "c"], ["d", "e"]],
+    "lengths": [[4, 1, 7], [3, 8]],
+    "groups": [["e", "a"], ["c", "a", "d"], ["b", "a", "e"]],
+}
+
+FUNCTION_CASES = (
+    *(case for dtype in ("float32", "float64", "bfloat16", "float16") for case in _in_every_dtype(dtype)),
+    _bag("float32", "weighted-padding", "sum", {"padding_idx": -1} | _LAST, weighted=True),
+    _bag("float32", "max", "max", {"padding_idx": 2}, data="special"),
+    _bag("bfloat16", "max", "max", ids=(4, 4)),
+    _bag("bfloat16", "mean-2d", "mean", ids=(10, 7)),
+    _bag("float32", "by-frequency", "mean", {"scale_grad_by_freq": True}),
+    _bag("float32", "sparse", "mean", {"sparse": True}),
+    _bag("float32", "heapsort", "sum", ids=(3000,), shape=(800, 1), pattern="organ-pipe", **_ONCE),
+    _bag("float32", "32767-ids", "sum", ids=(32767,), shape=(99, 2), bags=300, **_ONCE),
+    _bag("float32", "32768-ids", "mean", ids=(32768,), shape=(99, 2), bags=300, **_ONCE),
+    _bag("float32", "short-sum", "sum", _LAST, unused=20, **_ONCE),
+    _bag("float32", "short-mean", "mean", _LAST, unused=20, **_ONCE),
+    _bag("float32", "short-max", "max", _LAST, unused=20, **_ONCE),
+    PermuteCase("permute", "float32", "repeats", _REGROUP, data="special"),
+    PermuteCase("permute", "bfloat16", "repeats", _REGROUP),
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""Embedding bags: PyTorch's function, and FBGEMM's table-batched module."""

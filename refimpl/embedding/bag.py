@@ -1,0 +1,156 @@
+"""`torch.nn.functional.embedding_bag`: its arguments and its derivative."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from refimpl.embedding import bag_kernels, ids
+from refimpl.embedding.bag_kernels import Bags, Options
+from refimpl.embedding.renorm import checked_weight, renorm
+from refimpl.optim.leaves import float_array
+from refimpl.optim.settings import Settings
+
+
+def embedding_bag(
+    input: ArrayLike,
+    weight: ArrayLike,
+    offsets: ArrayLike | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: ArrayLike | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    *,
+    gradient_order: str = "torch",
+    match: str = "cpu",
+    subnormals: str = "flush",
+) -> Array:
+    """`torch.nn.functional.embedding_bag`, with PyTorch's bits in the result and the gradients.
+
+    Bad ids or offsets raise. Under `jit` they raise through `checkify`; without it, the
+    result is all NaN and the gradients are zero.
+
+    Args:
+        max_norm: Shortens the rows that are read, but cannot change `weight`: see
+            `embedding_renorm`.
+        sparse: The gradient is dense all the same, with the bits of `grad.to_dense()`.
+        include_last_offset: Ids after the last offset are ignored, so they can be padding.
+        gradient_order: The order in which the gradients of a repeated id are added.
+            `"torch"` follows PyTorch's sort, which is unstable for 17 to 32,767 ids;
+            `"input"` is cheaper, and the same outside that range.
+
+    Example:
+        >>> import jax.numpy as jnp, refimpl
+        >>> weight = jnp.array([[1.0], [5.0], [9.0]])
+        >>> refimpl.embedding_bag([0, 1, 2], weight, [0, 2], mode="sum").tolist()
+        [[6.0], [9.0]]
+    """
+    table, indices = checked_weight(weight), ids.as_int32("input", input)
+    _check_modes(mode, scale_grad_by_freq, sparse, per_sample_weights, gradient_order)
+    if padding_idx is not None and not -len(table) <= padding_idx < len(table):
+        raise ValueError(f"padding_idx must be in [{-len(table)}, {len(table)}), got {padding_idx}")
+    options = Options(
+        mode=mode,
+        precision=Settings(match, None, None, subnormals).precision("weight", table.dtype),
+        renorm=None if max_norm is None else (float(max_norm), float(norm_type)),
+        padding_idx=None if padding_idx is None else int(padding_idx) % len(table),
+        scale_by_frequency=bool(scale_grad_by_freq),
+        sparse=bool(sparse),
+        unstable_sort=gradient_order == "torch" and not sparse and mode != "max",
+        may_be_padded=bool(include_last_offset) and indices.ndim == 1,
+    )
+    scales = _checked_scales(per_sample_weights, indices, table)
+    bounds = _bounds(indices, offsets, include_last_offset)
+    indices = indices.ravel()
+    ids.require_offsets(bounds, len(indices))
+    ids.require(_bad_ids(indices, bounds, len(table)), indices, f"ids must be in [0, {len(table)})")
+    return _embedding_bag(options, table, scales, indices, bounds)
+
+
+def _check_modes(mode: str, by_frequency: bool, sparse: bool, scales: Any, order: str) -> None:
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+    if order not in ("torch", "input"):
+        raise ValueError(f"gradient_order must be 'torch' or 'input', got {order!r}")
+    if scales is not None and mode != "sum":
+        raise ValueError(f"per_sample_weights needs mode='sum', not {mode!r}")
+    if mode == "max" and (by_frequency or sparse):
+        raise ValueError("mode='max' takes neither scale_grad_by_freq nor sparse")
+    if by_frequency and sparse:
+        raise ValueError("scale_grad_by_freq needs sparse=False")
+
+
+def _checked_scales(scales: ArrayLike | None, indices: Array, table: Array) -> Array | None:
+    if scales is None:
+        return None
+    scales = float_array("per_sample_weights", scales)
+    if (scales.shape, scales.dtype) != (indices.shape, table.dtype):
+        raise ValueError(
+            f"per_sample_weights must have input's shape {indices.shape} and weight's dtype "
+            f"{table.dtype}, got {scales.shape} and {scales.dtype}"
+        )
+    return scales.ravel()
+
+
+def _bounds(indices: Array, offsets: ArrayLike | None, include_last_offset: bool) -> Array:
+    """Offsets with the end of the last bag."""
+    if indices.ndim == 2:
+        if offsets is not None:
+            raise ValueError("a 2-D input has a bag in each row, so offsets must be None")
+        return jnp.arange(len(indices) + 1, dtype=jnp.int32) * indices.shape[1]
+    if indices.ndim != 1:
+        raise ValueError(f"input must be 1-D or 2-D, got shape {indices.shape}")
+    if offsets is None:
+        raise ValueError("a 1-D input needs offsets")
+    starts = ids.as_int32("offsets", offsets)
+    if starts.ndim != 1 or (include_last_offset and not starts.size):
+        raise ValueError(
+            f"offsets must be 1-D, and hold the last offset if told to; got {starts.shape}"
+        )
+    if include_last_offset:
+        return starts
+    return jnp.concatenate([starts, jnp.full(1, len(indices) if starts.size else 0, jnp.int32)])
+
+
+def _bad_ids(indices: Array, bounds: Array, rows: int) -> Array:
+    return ((indices < 0) | (indices >= rows)) & (jnp.arange(len(indices)) < bounds[-1])
+
+
+def _forward(
+    options: Options, weight: Array, scales: Array | None, indices: Array, bounds: Array
+) -> tuple[Array, Any]:
+    is_bad = (
+        ids.bad_offsets(bounds, len(indices)).any() | _bad_ids(indices, bounds, len(weight)).any()
+    )
+    bags = Bags(indices, jnp.where(is_bad, 0, bounds), scales)
+    if options.renorm:
+        weight = renorm(
+            weight, jnp.where(bags.in_use, indices, -1), *options.renorm, options.precision
+        )
+    with jax.enable_x64(True):
+        out, winners = bag_kernels.forward(options, weight, bags)
+    return jnp.where(is_bad, jnp.nan, out), (weight, bags, winners)
+
+
+def _backward(options: Options, saved: Any, grad: Array) -> tuple[Array, Array | None, None, None]:
+    weight, bags, winners = saved
+    with jax.enable_x64(True):
+        of_weight = bag_kernels.weight_gradient(options, weight, bags, winners, grad)
+        of_scales = bag_kernels.scale_gradient(options, weight, bags, grad)
+    return of_weight, of_scales, None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(options: Options, *arguments: Any) -> Array:
+    return _forward(options, *arguments)[0]
+
+
+_differentiable.defvjp(_forward, _backward)
+_embedding_bag = jax.jit(_differentiable, static_argnums=0)

@@ -1,0 +1,69 @@
+"""Checks ids and offsets: at once where they are known, and inside the program where traced."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import checkify
+
+from refimpl.arith.loops import running_count
+
+LARGEST = 2**31 - 1
+
+
+def as_int32(name: str, values: Any) -> Array:
+    """Integers as int32. What does not fit is refused or, if traced, kept out of every range."""
+    is_known = not isinstance(values, jax.core.Tracer)
+    if not isinstance(values, Array):
+        values = np.asarray(values) if np.size(values) else np.zeros(np.shape(values), np.int32)
+    if not jnp.issubdtype(values.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, got {values.dtype}")
+    if values.size >= LARGEST:
+        raise ValueError(f"{name} has {values.size} elements; the limit is 2**31 - 2")
+    if np.can_cast(values.dtype, np.int32):
+        return jnp.asarray(values, jnp.int32)
+    if not is_known:
+        narrowed = values.astype(jnp.int32)
+        fits = (narrowed.astype(values.dtype) == values) & ((narrowed < 0) == (values < 0))
+        return jnp.where(fits, narrowed, LARGEST)
+    values = np.asarray(values)
+    if (wide := values[(values > LARGEST) | (values < -LARGEST - 1)]).size:
+        raise ValueError(f"{name} holds {wide[0]}, which does not fit in 32 bits")
+    return jnp.asarray(values.astype(np.int32))
+
+
+def bad_offsets(offsets: Array, capacity: int) -> Array:
+    """Marks offsets that fall, pass the end of the ids, or are the first and not 0."""
+    falls = offsets < jnp.concatenate([offsets[:1], offsets[:-1]])
+    return falls | (offsets > capacity) | ((jnp.arange(len(offsets)) == 0) & (offsets != 0))
+
+
+def safe_offsets(offsets: Array, capacity: int) -> Array:
+    """The offsets or, if any is bad, zeros, so that no loop can run away."""
+    return jnp.where(bad_offsets(offsets, capacity).any(), 0, offsets)
+
+
+def require_offsets(offsets: Array, capacity: int) -> None:
+    """See `require`."""
+    problem = f"offsets must start at 0, never fall, and stay within the {capacity} ids"
+    require(bad_offsets(offsets, capacity), offsets, problem)
+
+
+def require(bad: Array, values: Array, problem: str) -> None:
+    """Raise if anything is marked bad. Under `jit`, only `checkify` can raise."""
+    if not bad.size:
+        return
+    first = lax.argmax(bad, 0, jnp.int32)
+    message = problem + ": found {} at position {}"
+    if isinstance(first, jax.core.Tracer):
+        checkify.debug_check(~bad.any(), message, values[first], first)
+    elif bad.any():
+        raise ValueError(message.format(values[first], first))
+
+
+def segment_of_each(offsets: Array, count: int) -> Array:
+    """For each of `count` positions, the segment that it falls in. Past the last, one more."""
+    steps = jnp.zeros(count, jnp.int32).at[offsets[1:]].add(1, mode="drop")
+    return running_count(steps)

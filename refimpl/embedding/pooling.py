@@ -1,0 +1,47 @@
+"""Adds up rows of a matrix in order: the core of every lookup and of every gradient."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from refimpl.arith import Arithmetic
+from refimpl.arith.loops import at, over_segments
+
+SKIP = -1
+
+
+def pool(
+    ar: Arithmetic,
+    source: Array,
+    picks: Array,
+    starts: Array,
+    ends: Array,
+    *,
+    scales: Array | None = None,
+    fused: bool = True,
+    may_skip: bool = False,
+    prepare: Callable[[Array, Array], Array] = lambda row, position: row,
+) -> Array:
+    """For each segment of positions, the sum of `scales[position] * source[picks[position]]`.
+
+    Args:
+        fused: Whether a product goes into the sum without being rounded.
+        may_skip: Whether `picks` holds any `SKIP`.
+        prepare: Changes a stored row before it is used.
+    """
+    zero = ar.load(jnp.zeros(source.shape[1], jnp.float32))
+    if not (len(picks) and len(source)):
+        return jnp.broadcast_to(zero, (len(starts), len(zero)))
+
+    def add_row(total: Array, position: Array) -> Array:
+        pick = at(picks, position)
+        row = ar.load(prepare(at(source, pick), position))
+        if scales is None:
+            new = ar.add(total, row)
+        else:
+            scale = ar.load(at(scales, position))
+            new = ar.fma(scale, row, total) if fused else ar.add(total, ar.mul(scale, row))
+        return jnp.where(pick == SKIP, total, new) if may_skip else new
+
+    return over_segments(ar, add_row, zero, starts, ends)

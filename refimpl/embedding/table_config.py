@@ -1,0 +1,79 @@
+"""What the lookup and the step of table-batched embeddings share."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from refimpl.arith import Arithmetic, Precision, casts
+from refimpl.embedding import ids
+from refimpl.embedding.table_inputs import Lookups
+from refimpl.embedding.table_layout import Batch
+from refimpl.optim.rows import RowRule
+from refimpl.optim.rule import Slots
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TableState:
+    """The tables and their optimizer's state. Read it with `weights` and `optimizer_state`.
+
+    Attributes:
+        count: The number of steps, for schedules.
+        iter: FBGEMM's `iter` at the last step.
+        weights, slots: For each dimension, the tables that have it, stacked in order.
+        shared: State that belongs to no row: `max_counter`, where it is used.
+        dtype: The tables' own, which a wider `cache_precision` hides.
+    """
+
+    count: Array
+    iter: Array
+    weights: tuple[Array, ...]
+    slots: tuple[Slots, ...]
+    shared: Slots
+    dtype: str = dataclasses.field(metadata={"static": True})
+
+
+class Config(NamedTuple):
+    """What shapes the program. `row_dtype` is that of a row in the cache, if there is one."""
+
+    batch: Batch
+    rule: RowRule
+    precision: Precision
+    pooling: str
+    bounds_check: str
+    max_gradient: float | None
+    row_dtype: np.dtype
+    output_dtype: np.dtype
+
+    def as_cached(self, rows: Array) -> Array:
+        """Stored rows as the kernels see them."""
+        if rows.dtype == self.row_dtype:
+            return rows
+        return casts.narrow(casts.widen(rows, True), self.row_dtype, keep_subnormals=True)
+
+    def gradient_rows(self, grad_out: Array, lookups: Lookups) -> tuple[dict[int, Array], Array]:
+        """Each block's clipped output gradients as rows, and the row that belongs to each id."""
+        if self.max_gradient is not None:
+            limit = jnp.asarray(np.float32(self.max_gradient)).astype(grad_out.dtype)
+            beyond = jnp.abs(grad_out) > limit
+            grad_out = casts.select_bits(beyond, jnp.copysign(limit, grad_out), grad_out)
+        count = len(lookups.rows)
+        if self.pooling == "none":
+            return {0: grad_out}, jnp.arange(count, dtype=jnp.int32)
+        shifts = jnp.asarray(self.batch.bag_shifts())[lookups.features]
+        return self.batch.split(grad_out), ids.segment_of_each(lookups.offsets, count) + shifts
+
+
+def bag_sizes(lookups: Lookups) -> Array:
+    """For each id, the size of its bag, as a double."""
+    sizes = jnp.diff(lookups.offsets)[ids.segment_of_each(lookups.offsets, len(lookups.rows))]
+    return jnp.maximum(sizes, 1).astype(jnp.float64)
+
+
+def reciprocal(ar: Arithmetic, sizes: Array) -> Array:
+    """FBGEMM's mean multiplies by this, and does not divide."""
+    return ar.div(ar.load(1.0), ar.load(sizes))

@@ -1,0 +1,136 @@
+"""Where tables, bags and outputs lie. All of it is known before the program runs."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Tables of one dimension are stacked in one block, so that one loop serves them all.
+
+    A row's number counts through the blocks, which are in the order of their first tables.
+    """
+
+    specs: tuple[tuple[int, int], ...]
+    features: tuple[int, ...]
+
+    @functools.cached_property
+    def blocks(self) -> tuple[tuple[int, ...], ...]:
+        """The tables of each block."""
+        dims = dict.fromkeys(dim for _, dim in self.specs)
+        return tuple(
+            tuple(t for t, spec in enumerate(self.specs) if spec[1] == dim) for dim in dims
+        )
+
+    @functools.cached_property
+    def _first_rows(self) -> dict[int, int]:
+        tables = list(itertools.chain.from_iterable(self.blocks))
+        firsts = itertools.accumulate((self.specs[table][0] for table in tables), initial=0)
+        return dict(zip(tables, firsts, strict=False))
+
+    def rows_of(self, tables: Sequence[int]) -> range:
+        """The row numbers of adjacent tables."""
+        end = self._first_rows[tables[-1]] + self.specs[tables[-1]][0]
+        return range(self._first_rows[tables[0]], end)
+
+    def features_of(self, block: int) -> list[int]:
+        """The features that read a block."""
+        return [f for f, table in enumerate(self.features) if table in self.blocks[block]]
+
+    def dim_of(self, feature: int) -> int:
+        """The width of a feature's output."""
+        return self.specs[self.features[feature]][1]
+
+    def stack(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        """An array for each block, from one for each table. They share no buffer."""
+        return tuple(
+            jnp.array(jnp.concatenate([arrays[t] for t in block])) for block in self.blocks
+        )
+
+    def unstack(self, stacked: Sequence[Array]) -> list[Array]:
+        """The inverse of `stack`."""
+        arrays = {}
+        for block, array in zip(self.blocks, stacked, strict=True):
+            edges = np.cumsum([self.specs[table][0] for table in block[:-1]], dtype=int)
+            arrays.update(zip(block, jnp.split(array, edges.tolist()), strict=True))
+        return [arrays[table] for table in range(len(self.specs))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The number of bags for each feature and rank.
+
+    With variable sizes the output is flat: by rank, then feature, then bag. Otherwise there is
+    one rank, and the features stand side by side.
+    """
+
+    layout: Layout
+    sizes: tuple[tuple[int, ...], ...]
+    is_variable: bool
+
+    @functools.cached_property
+    def first_bags(self) -> list[int]:
+        """Where each feature's bags begin among the offsets, and where the last one's end."""
+        return list(itertools.accumulate(map(sum, self.sizes), initial=0))
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """Of a pooled lookup."""
+        dims = [self.layout.dim_of(feature) for feature in range(len(self.sizes))]
+        if self.is_variable:
+            return (sum(sum(sizes) * dim for sizes, dim in zip(self.sizes, dims, strict=True)),)
+        return self.sizes[0][0], sum(dims)
+
+    def bags_of(self, block: int, per_bag: Array) -> Array:
+        """From a value for each bag, those of a block's features."""
+        edges = self.first_bags
+        return jnp.concatenate(
+            [per_bag[edges[f] : edges[f + 1]] for f in self.layout.features_of(block)]
+        )
+
+    def bag_shifts(self) -> np.ndarray:
+        """For each feature, what turns a bag's number into its number within its block."""
+        shifts = np.zeros(len(self.sizes), np.int32)
+        for block in range(len(self.layout.blocks)):
+            first = 0
+            for feature in self.layout.features_of(block):
+                shifts[feature] = first - self.first_bags[feature]
+                first += sum(self.sizes[feature])
+        return shifts
+
+    def join(self, pooled: dict[int, Array]) -> Array:
+        """The output, from each block's `(bags, dim)` array."""
+        pieces: dict[tuple[int, int], Array] = {}
+        for block, array in pooled.items():
+            places = self._places(block)
+            edges = np.cumsum(
+                [self.sizes[feature][rank] for rank, feature in places[:-1]], dtype=int
+            )
+            pieces.update(zip(places, jnp.split(array, edges.tolist()), strict=True))
+        ordered = [pieces[place] for place in sorted(pieces)]
+        if self.is_variable:
+            return jnp.concatenate([piece.ravel() for piece in ordered])
+        return jnp.concatenate(ordered, axis=1)
+
+    def split(self, output: Array) -> dict[int, Array]:
+        """The inverse of `join`."""
+        pieces, start = {}, 0
+        for rank, feature in itertools.product(range(len(self.sizes[0])), range(len(self.sizes))):
+            shape = self.sizes[feature][rank], self.layout.dim_of(feature)
+            end = start + (shape[0] * shape[1] if self.is_variable else shape[1])
+            pieces[rank, feature], start = output[..., start:end].reshape(shape), end
+        return {
+            block: jnp.concatenate([pieces[place] for place in places])
+            for block in range(len(self.layout.blocks))
+            if (places := self._places(block))
+        }
+
+    def _places(self, block: int) -> list[tuple[int, int]]:
+        ranks = range(len(self.sizes[0]))
+        return [(rank, feature) for feature in self.layout.features_of(block) for rank in ranks]

@@ -1,0 +1,133 @@
+"""The forward pass of FBGEMM's table-batched embeddings, and its per-sample weights' gradient."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from refimpl import arith
+from refimpl.arith import SCALARS, Arithmetic
+from refimpl.arith.loops import in_order
+from refimpl.embedding import table_inputs
+from refimpl.embedding.duplicates import UNUSED
+from refimpl.embedding.pooling import SKIP, pool
+from refimpl.embedding.table_config import Config, TableState, bag_sizes, reciprocal
+from refimpl.embedding.table_inputs import Lookups
+from refimpl.optim.rowwise import owed_decay
+from refimpl.optim.rule import Doubles
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def lookup(
+    config: Config,
+    state: TableState,
+    indices: Array,
+    offsets: Array,
+    scales: Array | None,
+    global_decay: Doubles | None,
+) -> Array:
+    """The output. `global_decay` holds the hyperparameters, if rows may owe decay."""
+    lookups = table_inputs.resolve(config.batch, config.bounds_check, indices, offsets)
+    owed = None
+    if global_decay is not None:
+        with jax.enable_x64(True):
+            owed = _owed(config, state, lookups.rows, global_decay)
+    out = _differentiable(config, jax.lax.stop_gradient(state.weights), lookups, owed, scales)
+    return jnp.where(lookups.is_refused, jnp.nan, out)
+
+
+def _owed(config: Config, state: TableState, rows: Array, hyper: Doubles) -> Array:
+    ar, prev_iter = config.precision.portable(), jnp.zeros(len(rows), jnp.float32)
+    for block, slots in enumerate(state.slots):
+        picks = _picks(config, block, rows)
+        prev_iter = jnp.where(picks == SKIP, prev_iter, slots["prev_iter"][picks])
+    return ar.store(
+        owed_decay(ar, prev_iter, hyper | {"iter": SCALARS.load(state.iter + 1)}), ar.dtype
+    )
+
+
+def _picks(config: Config, block: int, rows: Array) -> Array:
+    """Row numbers within a block, and `SKIP` for all others."""
+    span = config.batch.layout.rows_of(config.batch.layout.blocks[block])
+    return jnp.where((rows >= span.start) & (rows < span.stop), rows - span.start, SKIP)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(
+    config: Config, blocks: Any, lookups: Lookups, owed: Array | None, scales: Array | None
+) -> Array:
+    layout = config.batch.layout
+    with jax.enable_x64(True):
+        ar = config.precision.portable()
+        if config.pooling == "none":
+            rows = ar.load(config.as_cached(blocks[0].at[lookups.rows].get(mode="clip")))
+            rows = rows if owed is None else ar.mul(rows, ar.load(owed)[:, None])
+            return ar.store(
+                jnp.where(lookups.rows[:, None] == UNUSED, 0, rows), config.output_dtype
+            )
+        if owed is not None:
+            scales = (
+                owed
+                if scales is None
+                else ar.store(ar.mul(ar.load(owed), ar.load(scales)), ar.dtype)
+            )
+        pooled = {
+            block: _pool_block(config, block, weights, lookups, scales)
+            for block, weights in enumerate(blocks)
+            if layout.features_of(block)
+        }
+        return config.batch.join(pooled)
+
+
+def _pool_block(
+    config: Config, block: int, weights: Array, lookups: Lookups, scales: Array | None
+) -> Array:
+    def kernel(ar: Arithmetic, _: Array, inputs: Any) -> Array:
+        weights, picks, starts, ends, scales = inputs
+        total = pool(
+            ar, weights, picks, starts, ends, scales=scales,
+            may_skip=config.bounds_check == "none", prepare=lambda row, _: config.as_cached(row),
+        )  # fmt: skip
+        if config.pooling == "mean":
+            sizes = jnp.maximum(ends - starts, 1).astype(jnp.float64)[:, None]
+            if config.output_dtype.itemsize > 2:
+                total = ar.mul(total, reciprocal(ar, sizes))
+            else:  # Half outputs come from a plain loop, which scales in double.
+                total = ar.load(SCALARS.mul(ar.double(total), reciprocal(SCALARS, sizes)))
+        return ar.store(total, config.output_dtype)
+
+    starts, ends = (
+        config.batch.bags_of(block, x) for x in (lookups.offsets[:-1], lookups.offsets[1:])
+    )
+    out = jnp.zeros((len(starts), weights.shape[1]), config.output_dtype)
+    inputs = weights, _picks(config, block, lookups.rows), starts, ends, scales
+    return arith.run(kernel, config.precision, out, inputs, witness=arith.witness_of(weights))
+
+
+def _forward(config: Config, *arguments: Any) -> tuple[Array, Any]:
+    return _differentiable(config, *arguments), arguments
+
+
+def _backward(config: Config, saved: Any, grad_out: Array) -> tuple[None, None, None, Array | None]:
+    blocks, lookups, _, scales = saved
+    if scales is None or not (len(scales) and grad_out.size):
+        return None, None, None, None
+    with jax.enable_x64(True):
+        ar = config.precision.portable()
+        gradients, sources = config.gradient_rows(grad_out, lookups)
+        total = ar.load(jnp.zeros_like(scales))
+        for block, gradient in gradients.items():
+            if not len(gradient):
+                continue
+            picks = _picks(config, block, lookups.rows)
+            pairs = ar.load(gradient[sources]), ar.load(config.as_cached(blocks[block][picks]))
+            products = in_order(ar, lambda total, pair: ar.fma(pair[0], pair[1], total), pairs)
+            total = jnp.where(picks == SKIP, total, products)
+        if config.pooling == "mean":
+            total = ar.mul(total, reciprocal(ar, bag_sizes(lookups)))
+        return None, None, None, ar.store(total, scales.dtype)
+
+
+_differentiable.defvjp(_forward, _backward)

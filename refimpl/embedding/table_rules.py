@@ -1,0 +1,69 @@
+"""Which row update a table gets for an optimizer, and FBGEMM's own SGD and Adagrad."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from refimpl.arith import SCALARS, Arithmetic
+from refimpl.optim import rows
+from refimpl.optim.adagrad import Adagrad
+from refimpl.optim.hyper import is_zero
+from refimpl.optim.rule import Doubles, Slots
+from refimpl.optim.sgd import SGD
+from refimpl.optim.transform import Adapter
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSGD(rows.RowRule):
+    """FBGEMM's `EXACT_SGD`."""
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    def update_rows(
+        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: rows.Store
+    ) -> tuple[Array, Slots]:
+        return store(ar.fma(g, -ar.load(c["learning_rate"]), ar.load(weights))), {}
+
+
+@dataclasses.dataclass(frozen=True)
+class TableAdagrad(rows.RowRule):
+    """FBGEMM's `EXACT_ADAGRAD`. Unlike PyTorch's, it takes the root and the step in double."""
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"momentum1": shape}
+
+    def init(self, param: Array, dtype: np.dtype | None, hyper: Doubles) -> Slots:
+        zeros = super().init(param, dtype, hyper)["momentum1"]
+        return {"momentum1": jnp.full_like(zeros, hyper["initial_accumulator_value"])}
+
+    def update_rows(
+        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: rows.Store
+    ) -> tuple[Array, Slots]:
+        d, total = SCALARS, ar.fma(g, g, ar.load(slots["momentum1"]))
+        denominator = d.add(d.sqrt(ar.double(total)), ar.double(ar.load(c["eps"])))
+        step = d.div(ar.double(ar.mul(ar.load(c["learning_rate"]), g)), denominator)
+        w = ar.load(d.sub(ar.double(ar.load(weights)), step))
+        return store(w), {"momentum1": ar.store(total, slots["momentum1"].dtype)}
+
+
+def for_tables(optimizer: object) -> Adapter:
+    """The optimizer's options with a rule for rows. Refuses what FBGEMM does not have."""
+    adapter: Adapter | None = getattr(optimizer, "_adapter", None)
+    if adapter is not None and isinstance(adapter.rule, rows.RowRule):
+        return adapter
+    if adapter is None or not isinstance(adapter.rule, SGD | Adagrad):
+        raise TypeError("optimizer must be refimpl.sgd, adagrad, rowwise_adagrad or adagradw")
+    kept = {"learning_rate", "eps", "initial_accumulator_value"}
+    extra = [n for n, x in adapter.hyperparameters.items() if n not in kept and not is_zero(x)]
+    extra += ["maximize"] * adapter.rule.maximize
+    extra += [name for name in ("mask", "layout") if getattr(adapter.settings, name) is not None]
+    if extra:
+        raise ValueError(f"FBGEMM's SGD and Adagrad have no {extra[0]}")
+    return Adapter(
+        TableSGD() if isinstance(adapter.rule, SGD) else TableAdagrad(),
+        adapter.settings,
+        {name: value for name, value in adapter.hyperparameters.items() if name in kept},
+    )

@@ -1,0 +1,304 @@
+"""FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`: its arguments and its state."""
+
+import enum
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from refimpl.arith import casts
+from refimpl.embedding import ids, table_inputs, table_lookup, table_step
+from refimpl.embedding.table_config import Config, TableState
+from refimpl.embedding.table_layout import Batch, Layout
+from refimpl.embedding.table_rules import for_tables
+from refimpl.optim.fbgemm import choice
+from refimpl.optim.hyper import Hyperparameter
+from refimpl.optim.leaves import float_array
+from refimpl.optim.settings import float_dtype
+from refimpl.optim.sgd import sgd
+from refimpl.optim.transform import Transform, scalar
+
+BatchSizes = Sequence[Sequence[int]] | None
+
+
+class TableBatchedEmbedding:
+    """Many embedding tables with a fused sparse optimizer, with the bits of FBGEMM on a CPU.
+
+    A batch is `indices`, the ids of all features one after the other, and `offsets`, where each
+    bag begins and where the last one ends. Ids after that end are padding, so a fixed capacity
+    serves ragged batches. docs/embeddings.md has the details.
+
+    Args:
+        embedding_specs: The `(rows, dim)` of each table.
+        optimizer: `refimpl.rowwise_adagrad` or `adagradw`; or `refimpl.sgd` or `adagrad`, which
+            here have FBGEMM's arithmetic. It also sets `match`, `opmath` and `subnormals`.
+            By default, SGD at a rate of 0.01.
+        feature_table_map: The table of each feature. By default each table has one.
+        pooling: `"sum"`, `"mean"` or `"none"`.
+        output_dtype: By default f32, whatever the tables are.
+        cache_precision: Treat every row as held in a GPU cache of this dtype (unverified).
+        gradient_clipping: Clamp the output's gradient to `±max_gradient`.
+        bounds_check: For an id outside its table: `"fatal"` refuses the batch, `"warning"` and
+            `"ignore"` take row 0, and `"none"` drops the id.
+
+    Example:
+        >>> import jax.numpy as jnp, refimpl
+        >>> tbe = refimpl.TableBatchedEmbedding([(3, 1)], optimizer=refimpl.sgd(0.5))
+        >>> state = tbe.init([jnp.array([[1.0], [5.0], [9.0]])])
+        >>> tbe.lookup(state, [0, 1, 1], [0, 2, 3]).tolist()
+        [[6.0], [5.0]]
+        >>> state = tbe.step(state, jnp.ones((2, 1)), [0, 1, 1], [0, 2, 3])
+        >>> tbe.weights(state)[0].tolist()
+        [[0.5], [4.0], [9.0]]
+    """
+
+    def __init__(
+        self,
+        embedding_specs: Sequence[tuple[int, int]],
+        *,
+        optimizer: Transform | None = None,
+        feature_table_map: Sequence[int] | None = None,
+        pooling: str | enum.Enum = "sum",
+        output_dtype: DTypeLike = jnp.float32,
+        cache_precision: DTypeLike | None = None,
+        gradient_clipping: bool = False,
+        max_gradient: float = 1.0,
+        bounds_check: str | enum.Enum = "fatal",
+    ) -> None:
+        self._layout = _checked_layout(embedding_specs, feature_table_map)
+        self._optimizer = for_tables(sgd(0.01) if optimizer is None else optimizer)
+        self._pooling = choice("pooling", pooling, ("sum", "mean", "none"))
+        self._bounds_check = choice("bounds_check", bounds_check, table_inputs.BOUNDS_MODES)
+        self._output_dtype = float_dtype("output_dtype", output_dtype) or np.dtype(np.float32)
+        self._cache_dtype = float_dtype("cache_precision", cache_precision)
+        self._max_gradient = float(max_gradient) if gradient_clipping else None
+        if not max_gradient >= 0:
+            raise ValueError(f"max_gradient must not be negative, got {max_gradient}")
+        if self._pooling == "none" and len(self._layout.blocks) > 1:
+            raise ValueError("pooling='none' needs tables of one dimension")
+        if np.dtype(np.float64) in (self._output_dtype, self._cache_dtype or self._output_dtype):
+            raise ValueError(
+                "output_dtype and cache_precision must be float32, float16 or bfloat16"
+            )
+
+    def init(
+        self,
+        weights: Sequence[ArrayLike],
+        optimizer_state: Sequence[Mapping[str, ArrayLike]] | None = None,
+    ) -> TableState:
+        """The state for these tables: fresh, or going on from what `optimizer_state` gave."""
+        tables = [float_array(f"weights[{i}]", table) for i, table in enumerate(weights)]
+        found = [(table.shape, table.dtype.name) for table in tables]
+        if not tables or found != [(spec, tables[0].dtype.name) for spec in self._layout.specs]:
+            raise ValueError(
+                f"weights must be {list(self._layout.specs)}, of one dtype; got {found}"
+            )
+        dtype = tables[0].dtype
+        if dtype == jnp.float64:
+            raise TypeError("weights must be float32, float16 or bfloat16, as in FBGEMM")
+        blocks = self._layout.stack(tables)
+        if self._cache_dtype not in (None, dtype) and dtype.itemsize == 2:
+            blocks = tuple(map(casts.promote_half, blocks))
+
+        count, iteration = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        hyper, rule = self._optimizer.doubles({}, count), self._optimizer.rule
+        state_dtype = self._optimizer.settings.state_dtype_for_init()
+        with jax.enable_x64(True):
+            fresh = [rule.init(block, state_dtype, hyper) for block in blocks]
+        slots = tuple({name: x for name, x in block.items() if x.ndim} for block in fresh)
+        shared = {name: x for name, x in fresh[0].items() if not x.ndim}
+        state = TableState(count, iteration, blocks, slots, shared, dtype.name)
+        return state if optimizer_state is None else self._restored(state, optimizer_state)
+
+    def weights(self, state: TableState) -> list[Array]:
+        """Each table, in the dtype that `init` was given."""
+        return [table.astype(state.dtype) for table in self._layout.unstack(state.weights)]
+
+    def optimizer_state(self, state: TableState) -> list[dict[str, Array]]:
+        """Each table's state under FBGEMM's names, with the `count` and `iter` that all share."""
+        by_name = {
+            name: self._layout.unstack([block[name] for block in state.slots])
+            for name in state.slots[0]
+        }
+        common = {"count": state.count, "iter": state.iter} | state.shared
+        return [
+            {name: tables[table] for name, tables in by_name.items()} | common
+            for table in range(len(self._layout.specs))
+        ]
+
+    def lookup(
+        self,
+        state: TableState,
+        indices: ArrayLike,
+        offsets: ArrayLike,
+        per_sample_weights: ArrayLike | None = None,
+        batch_sizes: BatchSizes = None,
+    ) -> Array:
+        """The pooled rows, as `(batch, sum of the features' dims)`.
+
+        With `batch_sizes[feature][rank]`, which must be known before `jit`, the result is flat,
+        by rank, feature and bag. Without pooling it is `(len(indices), dim)`.
+        It is differentiable in `per_sample_weights` only: the tables learn through `step`.
+        """
+        config, inputs = self._prepare(state, indices, offsets, per_sample_weights, batch_sizes)
+        owes_decay = getattr(config.rule, "decay_mode", None) == "decouple_global"
+        hyper = self._optimizer.doubles({}, state.count) if owes_decay else None
+        with jax.enable_x64(True):
+            return table_lookup.lookup(config, state, *inputs, hyper)
+
+    def step(
+        self,
+        state: TableState,
+        grad_out: ArrayLike,
+        indices: ArrayLike,
+        offsets: ArrayLike,
+        per_sample_weights: ArrayLike | None = None,
+        batch_sizes: BatchSizes = None,
+        key: Array | None = None,
+        iteration: ArrayLike | None = None,
+        **hyperparameters: Hyperparameter,
+    ) -> TableState:
+        """Update the rows that the batch looks up, from the gradient of `lookup`'s result.
+
+        Donate `state` to `jit`, or the tables are copied.
+
+        Args:
+            key: A fresh one for each step makes fp16 and bf16 tables round stochastically.
+            iteration: FBGEMM's `iter`, if it is not the last step's plus one.
+            hyperparameters: This step's own, such as `learning_rate`.
+        """
+        config, inputs = self._prepare(state, indices, offsets, per_sample_weights, batch_sizes)
+        gradient = float_array("grad_out", grad_out)
+        unpooled = len(inputs[0]), self._layout.dim_of(0)
+        shape = unpooled if self._pooling == "none" else config.batch.output_shape
+        if gradient.shape != shape:
+            raise ValueError(f"grad_out must have the output's shape {shape}, got {gradient.shape}")
+        known = self._optimizer.keywords & self._optimizer.hyperparameters.keys()
+        if unknown := sorted(hyperparameters.keys() - known):
+            raise TypeError(f"step got {unknown[0]}=; its optimizer has {', '.join(sorted(known))}")
+        hyper = self._optimizer.doubles(hyperparameters, state.count)
+        number = scalar("iteration", iteration, jnp.int32)
+        with jax.enable_x64(True):
+            return table_step.step(config, state, gradient, *inputs, hyper, key, number)
+
+    def check_bounds(
+        self, indices: ArrayLike, offsets: ArrayLike, batch_sizes: BatchSizes = None
+    ) -> table_inputs.BoundsReport:
+        """Count `bad_ids` and `bad_offsets`, in any bounds mode, also under `jit`."""
+        return table_inputs.count_bad(*self._batch(indices, offsets, batch_sizes))
+
+    def _batch(self, indices: Any, offsets: Any, sizes: BatchSizes) -> tuple[Batch, Array, Array]:
+        indices, offsets = ids.as_int32("indices", indices), ids.as_int32("offsets", offsets)
+        if indices.ndim != 1 or offsets.ndim != 1:
+            raise ValueError(
+                f"indices and offsets must be 1-D, got {indices.shape} and {offsets.shape}"
+            )
+        features, bags = len(self._layout.features), len(offsets) - 1
+        if sizes is None:
+            if bags < 0 or bags % features:
+                raise ValueError(
+                    f"offsets must have {features} * batch + 1 entries for {features} features, "
+                    f"got {len(offsets)}"
+                )
+            return Batch(self._layout, ((bags // features,),) * features, False), indices, offsets
+        if self._pooling == "none":
+            raise ValueError("batch_sizes needs pooling, as in FBGEMM")
+        batch = Batch(self._layout, _checked_sizes(sizes, features), True)
+        if batch.first_bags[-1] != bags:
+            raise ValueError(
+                f"offsets must have {batch.first_bags[-1] + 1} entries for these batch_sizes, "
+                f"got {len(offsets)}"
+            )
+        return batch, indices, offsets
+
+    def _prepare(
+        self, state: TableState, indices: Any, offsets: Any, scales: Any, sizes: BatchSizes
+    ) -> tuple[Config, tuple[Array, Array, Array | None]]:
+        self._check_state(state)
+        batch, indices, offsets = self._batch(indices, offsets, sizes)
+        if scales is not None:
+            scales = float_array("per_sample_weights", scales)
+            if self._pooling == "none":
+                raise ValueError("per_sample_weights needs pooling")
+            if scales.shape != indices.shape:
+                raise ValueError(
+                    f"per_sample_weights has shape {scales.shape}, indices {indices.shape}"
+                )
+        table_inputs.report(batch, self._bounds_check, indices, offsets)
+        row_dtype, rule = self._cache_dtype or jnp.dtype(state.dtype), self._optimizer.rule
+        config = Config(
+            batch, rule, self._optimizer.settings.precision("weights", row_dtype), self._pooling,
+            self._bounds_check, self._max_gradient, row_dtype, self._output_dtype,
+        )  # fmt: skip
+        return config, (indices, offsets, scales)
+
+    def _check_state(self, state: TableState) -> None:
+        if not isinstance(state, TableState):
+            raise TypeError(f"state must be what init gave, got {type(state).__name__}")
+        layout, rule = self._layout, self._optimizer.rule
+        shapes = [
+            (len(layout.rows_of(block)), layout.specs[block[0]][1]) for block in layout.blocks
+        ]
+        found = [block.shape for block in state.weights], {*state.slots[0], *state.shared}
+        if found != (shapes, set(rule.slot_shapes(shapes[0]))):
+            raise ValueError("state belongs to other tables, or to another optimizer")
+
+    def _restored(self, fresh: TableState, given: Sequence[Mapping[str, ArrayLike]]) -> TableState:
+        expected = jax.eval_shape(self.optimizer_state, fresh)
+        if len(given) != len(expected):
+            raise ValueError(f"optimizer_state has {len(given)} entries for {len(expected)} tables")
+        for table, (entry, wanted) in enumerate(zip(given, expected, strict=True)):
+            for name in sorted(entry.keys() | wanted.keys()):
+                shapes = [jnp.shape(x[name]) if name in x else "absent" for x in (entry, wanted)]
+                if shapes[0] != shapes[1]:
+                    raise ValueError(
+                        f"optimizer_state[{table}][{name!r}] is {shapes[0]}, and must be {shapes[1]}"
+                    )
+
+        def restored(name: str, entry: Mapping[str, ArrayLike] = given[0]) -> Array:
+            return jnp.array(entry[name], expected[0][name].dtype)
+
+        stacked = {n: self._layout.stack([restored(n, x) for x in given]) for n in fresh.slots[0]}
+        slots = tuple(
+            {n: x[block] for n, x in stacked.items()} for block in range(len(fresh.slots))
+        )
+        shared = {name: restored(name) for name in fresh.shared}
+        return TableState(
+            restored("count"), restored("iter"), fresh.weights, slots, shared, fresh.dtype
+        )
+
+
+def _checked_layout(specs: Sequence[tuple[int, int]], features: Sequence[int] | None) -> Layout:
+    if not len(specs) or any(np.shape(spec) != (2,) or min(spec) < 1 for spec in specs):
+        raise ValueError(f"embedding_specs must be positive (rows, dim) pairs, got {specs}")
+    pairs = tuple((operator.index(rows), operator.index(dim)) for rows, dim in specs)
+    if (total := sum(rows for rows, _ in pairs)) >= ids.LARGEST:
+        raise ValueError(f"the tables have {total} rows in all; the limit is 2**31 - 2")
+    tables = tuple(range(len(pairs)) if features is None else map(operator.index, features))
+    if not tables or not set(tables) <= set(range(len(pairs))):
+        raise ValueError(
+            f"feature_table_map must name tables 0 to {len(pairs) - 1}, got {features}"
+        )
+    return Layout(pairs, tables)
+
+
+def _checked_sizes(sizes: Any, features: int) -> tuple[tuple[int, ...], ...]:
+    if any(isinstance(size, jax.core.Tracer) for size in jax.tree.leaves(sizes)):
+        raise TypeError("batch_sizes fixes the output's shape, so it must be static under jit")
+    problem = f"batch_sizes must list a count for each rank, for each of the {features} features"
+    try:
+        checked = tuple(tuple(map(operator.index, row)) for row in sizes)
+    except TypeError:
+        raise TypeError(problem) from None
+    if (
+        len(checked) != features
+        or len({*map(len, checked)}) > 1
+        or min(sum(checked, ()), default=-1) < 0
+    ):
+        raise ValueError(f"{problem}; got {sizes}")
+    return checked
