@@ -26,7 +26,7 @@ class BagCase(Case):
     cycle: int = 50
     shape: tuple[int, int] = (23, 20)
     ids: tuple[int, ...] = (150,)
-    bags: int = 12
+    bags: int = 10
     weighted: bool = False
     unused: int = 0
     pattern: str = "zipf"
@@ -48,11 +48,13 @@ def _bag(dtype: str, label: str, mode: str, options: Any = (), **rest: Any) -> B
 
 
 def _in_every_dtype(dtype: str) -> Iterator[BagCase]:
-    yield _bag(dtype, "weighted", "sum", weighted=True, shape=(11, 87), bags=6)
+    yield _bag(dtype, "weighted", "sum", weighted=True, shape=(23, 87))
     yield _bag(dtype, "mean-padding", "mean", {"padding_idx": 1, "max_norm": 9.0}, shape=(23, 23))
 
 
 _ONCE: dict[str, Any] = {"steps": 1, "cycle": 1}
+_MANY_IDS: dict[str, Any] = {"shape": (2048, 1), "bags": 300} | _ONCE
+_DTYPES = ("float32", "float64", "bfloat16", "float16")
 _LAST = {"include_last_offset": True}
 _REGROUP = {
     "keys": [["a", "b", "c"], ["d", "e"]],
@@ -61,16 +63,15 @@ _REGROUP = {
 }
 
 FUNCTION_CASES = (
-    *(case for dtype in ("float32", "float64", "bfloat16", "float16") for case in _in_every_dtype(dtype)),
+    *(case for dtype in _DTYPES for case in _in_every_dtype(dtype)),
     _bag("float32", "weighted-padding", "sum", {"padding_idx": -1} | _LAST, weighted=True),
     _bag("float32", "max", "max", {"padding_idx": 2}, data="special"),
-    _bag("bfloat16", "max", "max", ids=(4, 4)),
-    _bag("bfloat16", "mean-2d", "mean", ids=(10, 7)),
+    _bag("bfloat16", "max", "max", ids=(10, 15)),
+    _bag("bfloat16", "mean-2d", "mean", ids=(10, 15)),
     _bag("float32", "by-frequency", "mean", {"scale_grad_by_freq": True}),
     _bag("float32", "sparse", "mean", {"sparse": True}),
-    _bag("float32", "heapsort", "sum", ids=(3000,), shape=(800, 1), pattern="organ-pipe", **_ONCE),
-    _bag("float32", "32767-ids", "sum", ids=(32767,), shape=(99, 2), bags=300, **_ONCE),
-    _bag("float32", "32768-ids", "mean", ids=(32768,), shape=(99, 2), bags=300, **_ONCE),
+    _bag("float32", "32767-ids", "sum", ids=(32767,), pattern="organ-pipe", **_MANY_IDS),
+    _bag("float32", "32768-ids", "mean", ids=(32768,), **_MANY_IDS),
     _bag("float32", "short-sum", "sum", _LAST, unused=20, **_ONCE),
     _bag("float32", "short-mean", "mean", _LAST, unused=20, **_ONCE),
     _bag("float32", "short-max", "max", _LAST, unused=20, **_ONCE),

@@ -108,7 +108,7 @@ TABLE_CASES = (
     _rowwise("large", _counter("adagradw"), tables=((300, 16),), batch=32, cycle=11, weighted=True),
     _rowwise("halflife-2", _counter("adagradw", counter_halflife=-2, adjustment_ub=0.5), "float16"),
     _rowwise("halflife0", _counter("adagradw", counter_halflife=0), evaluations=(0, 7, 8, 30)),
-    _rowwise("halflife13", _counter("adagradw", counter_halflife=13, adjustment_iter=17), lr_factor=0.99),
+    _rowwise("halflife13", _counter("adagradw", counter_halflife=13, adjustment_iter=17)),
     _rowwise("steps-1-and-5", _counter("adagradw"), steps=5, lookups=_FIRST_AND_FIFTH),
     _plain("sgd", "bad-ids", bounds_check="ignore", bad_ids=9, tables=((4, 8),), pooling="mean"),
     _plain("sgd", "half-output", weighted=True, output_dtype="float16"),

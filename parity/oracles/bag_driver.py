@@ -62,7 +62,7 @@ def _calls(case: BagCase) -> Iterator[tuple[Tensors, Tensors]]:
     for _ in range(case.steps):
         ids = zipf(rng, case.shape[0], count)
         if case.pattern == "organ-pipe":
-            ids = np.minimum(np.arange(count), np.arange(count)[::-1]) // 2
+            ids = np.minimum(np.arange(count), np.arange(count)[::-1]) // 8
         inputs = constant | {"input": torch.as_tensor(ids.reshape(case.ids), dtype=torch.int32)}
         if len(case.ids) == 1:
             end = count - case.unused

@@ -111,7 +111,7 @@ class TableRecorder(Recorder):
         results = dict(lookup.output) if lookup.number == self._number else {}
         if lookup.learns_scales:
             shape = lookup.inputs["per_sample_weights"].shape
-            results |= {"per_sample_grad": g for g in grads if g is not None and g.shape == shape}
+            (results["per_sample_grad"],) = (g for g in grads if g is not None and g.shape == shape)
         self._end(results)
 
     def _options(self) -> Options:

@@ -14,7 +14,7 @@ from parity.trace.reader import Part
 def _build_bag(part: Part, keywords: dict[str, Any]) -> StepFunction:
     options = part.options["arguments"] | keywords
 
-    @jax.jit
+    # Not under one jit: cases share the stages that refimpl compiles separately.
     def call(inputs: Tensors) -> Tensors:
         def forward(weight: Any, scales: Any) -> Any:
             ids, offsets = inputs["input"], inputs.get("offsets")

@@ -1,13 +1,12 @@
 """Replays FBGEMM's table-batched embeddings from ids and output gradients."""
 
-import functools
 from typing import Any
 
 import jax
 import numpy as np
 
 import refimpl
-from parity.replay.base import Family, StepFunction, Tensors, non_defaults, varying_doubles
+from parity.replay.base import Family, Tensors, non_defaults, varying_doubles
 from parity.trace.format import Options, Step
 from parity.trace.reader import Part
 
@@ -17,83 +16,87 @@ _SHARED = ("count", "iter", "max_counter")
 _SMALLEST_CAPACITY = 256
 
 
-def _build(part: Part, keywords: dict[str, Any]) -> StepFunction:
-    options = part.options
-    tables = range(len(options["tables"]))
-    is_pooled = options["pooling"] != "none"
+class _Replayer:
+    """Not under one jit: traces share the stages that refimpl compiles separately."""
 
-    @functools.partial(jax.jit, static_argnames=("sizes", "learns_scales"))
-    def step_tables(
-        tensors: Tensors, inputs: Tensors, doubles: Tensors, sizes: Any, learns_scales: bool
-    ) -> Tensors:
-        tbe = _module(part, part.constants | doubles, keywords)
-        weights = [tensors[f"{table}/weights"] for table in tables]
-        names = jax.eval_shape(lambda: tbe.optimizer_state(tbe.init(weights)))[0]
-        place = {
-            (t, name): name if name in _SHARED else f"{t}/{name}" for t in tables for name in names
-        }
-        state = tbe.init(
-            weights, [{name: tensors[place[t, name]] for name in names} for t in tables]
-        )
+    def __init__(self, part: Part, keywords: dict[str, Any]) -> None:
+        self._part, self._tables = part, range(len(part.options["tables"]))
+        self._tbe = _module(part, dict.fromkeys(part.varying, 1.0) | part.constants, keywords)
+        self._is_pooled = part.options["pooling"] != "none"
+        self._last: tuple[Tensors, Any] = {}, None
 
-        batch, scales = (inputs["indices"], inputs["offsets"]), inputs.get("per_sample_weights")
-        new = {}
-        if learns_scales:
-            new["output"], backward = jax.vjp(lambda x: tbe.lookup(state, *batch, x, sizes), scales)
-            (new["per_sample_grad"],) = backward(inputs["grad_out"])
-        else:
-            new["output"] = tbe.lookup(state, *batch, scales, sizes)
-        key = jax.random.key(inputs["iteration"]) if options["stochastic_rounding"] else None
-        state = tbe.step(state, inputs["grad_out"], *batch, scales, sizes, key, inputs["iteration"])
-        for table, slots in enumerate(tbe.optimizer_state(state)):
-            new |= {place[table, name]: slot for name, slot in slots.items()}
-        return new | {f"{table}/weights": x for table, x in enumerate(tbe.weights(state))}
-
-    def take_step(tensors: Tensors, step: Step[np.ndarray]) -> Tensors:
-        inputs, count = dict(step.inputs), len(step.inputs["indices"])
-        sizes = (
-            tuple(map(tuple, inputs.pop("batch_sizes").tolist()))
-            if "batch_sizes" in inputs
-            else None
-        )
-        # Padding to a power of two spares a compilation for each number of ids.
-        spare = max(1 << (count - 1).bit_length(), _SMALLEST_CAPACITY) - count
-        per_id = ["indices", "per_sample_weights", *([] if is_pooled else ["grad_out"])]
-        for name in inputs.keys() & per_id:
-            inputs[name] = np.pad(inputs[name], [(0, spare), (0, 0)][: inputs[name].ndim])
-        inputs["indices"] = inputs["indices"].clip(-(2**31), 2**31 - 1)
+    def __call__(self, tensors: Tensors, step: Step[np.ndarray]) -> Tensors:
+        tbe, inputs, count = self._tbe, self._padded(step.inputs), len(step.inputs["indices"])
         iteration = np.int32(step.scalars["iteration"])
-        state = {
-            name: x for name, x in tensors.items() if name not in ("output", "per_sample_grad")
-        }
-        new = step_tables(
-            {"count": np.int32(0), "iter": iteration - 1} | state,
-            inputs | {"iteration": iteration},
-            varying_doubles(part, step),
-            sizes,
-            "per_sample_grad" in step.digests,
-        )
-        padded = new.keys() & ["per_sample_grad", *([] if is_pooled else ["output"])]
-        return new | {name: np.asarray(new[name])[:count] for name in padded}
+        state = self._last[1] if tensors is self._last[0] else self._state(tensors, iteration - 1)
+        batch, scales = (inputs["indices"], inputs["offsets"]), inputs.get("per_sample_weights")
+        sizes = inputs["batch_sizes"].tolist() if "batch_sizes" in inputs else None
 
-    return take_step
+        new: Tensors = {}
+        if "per_sample_grad" in step.digests:
+            output, backward = jax.vjp(lambda x: tbe.lookup(state, *batch, x, sizes), scales)
+            new["per_sample_grad"] = np.asarray(backward(inputs["grad_out"])[0])[:count]
+        else:
+            output = tbe.lookup(state, *batch, scales, sizes)
+        new["output"] = output if self._is_pooled else np.asarray(output)[:count]
+
+        options = self._part.options
+        rounds = options["stochastic_rounding"] and options["dtype"] != "float32"
+        scheduled = varying_doubles(self._part, step)
+        state = tbe.step(
+            state, inputs["grad_out"], *batch, scales, sizes,
+            jax.random.key(iteration) if rounds else None, iteration,
+            **{name: scheduled[name] for name in scheduled.keys() & _hyperparameters(self._part)},
+        )  # fmt: skip
+        for table, slots in enumerate(tbe.optimizer_state(state)):
+            new |= {_name(table, slot): x for slot, x in slots.items()}
+        new |= {f"{table}/weights": x for table, x in enumerate(tbe.weights(state))}
+        self._last = new, state
+        return new
+
+    def _state(self, tensors: Tensors, last_iteration: np.int32) -> Any:
+        tbe, tensors = self._tbe, {"count": np.int32(0), "iter": last_iteration} | tensors
+        weights = [tensors[f"{table}/weights"] for table in self._tables]
+        slots = jax.eval_shape(lambda: tbe.optimizer_state(tbe.init(weights)))[0]
+        return tbe.init(
+            weights, [{slot: tensors[_name(t, slot)] for slot in slots} for t in self._tables]
+        )
+
+    def _padded(self, inputs: Tensors) -> Tensors:
+        """Padding to a power of two spares a compilation for each number of ids."""
+        count = len(inputs["indices"])
+        spare = max(1 << (count - 1).bit_length(), _SMALLEST_CAPACITY) - count
+        per_id = inputs.keys() & [
+            "indices",
+            "per_sample_weights",
+            *([] if self._is_pooled else ["grad_out"]),
+        ]
+        return inputs | {
+            n: np.pad(inputs[n], [(0, spare), (0, 0)][: inputs[n].ndim]) for n in per_id
+        }
+
+
+def _name(table: int, slot: str) -> str:
+    return slot if slot in _SHARED else f"{table}/{slot}"
+
+
+def _hyperparameters(part: Part) -> list[str]:
+    """The recorded scalars that the part's optimizer reads."""
+    rule = part.options["optimizer"]
+    decays = "none" not in (
+        rule.get("weight_decay_mode", "none"),
+        rule.get("counter_weight_decay_mode"),
+    )
+    return ["learning_rate", *["eps"] * (part.kernel != "table_sgd"), *["weight_decay"] * decays]
 
 
 def _module(
     part: Part, scalars: dict[str, Any], keywords: dict[str, Any]
 ) -> refimpl.TableBatchedEmbedding:
-    options, rate = part.options, scalars["learning_rate"]
-    if part.kernel == "table_sgd":
-        optimizer = refimpl.sgd(rate, **keywords)
-    elif part.kernel == "table_adagrad":
-        optimizer = refimpl.adagrad(rate, eps=scalars["eps"], **keywords)
-    else:
-        rule = options["optimizer"]
-        decays = "none" not in (rule["weight_decay_mode"], rule.get("counter_weight_decay_mode"))
-        decay = scalars["weight_decay"] if decays else 0.0
-        optimizer = refimpl.rowwise_adagrad(
-            rate, eps=scalars["eps"], weight_decay=decay, **rule, **keywords
-        )
+    options, plain = part.options, {"table_sgd": refimpl.sgd, "table_adagrad": refimpl.adagrad}
+    factory: Any = plain.get(part.kernel, refimpl.rowwise_adagrad)
+    rates = {name: scalars[name] for name in _hyperparameters(part)}
+    optimizer = factory(**rates, **options["optimizer"], **keywords)
     return refimpl.TableBatchedEmbedding(
         options["tables"],
         optimizer=optimizer,
@@ -122,4 +125,4 @@ def _describe(part: Part) -> list[str]:
     return words + [name for name in ("per_sample_weights", "batch_sizes") if part.has_input(name)]
 
 
-FAMILY = Family(_build, lambda part: [part.options["dtype"]], _describe)
+FAMILY = Family(_Replayer, lambda part: [part.options["dtype"]], _describe)

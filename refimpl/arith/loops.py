@@ -13,7 +13,7 @@ from refimpl.arith.base import Arithmetic
 Combine = Callable[[Array, Any], Array]
 
 _LONGEST_UNROLLED = 256
-_NARROWING = 16
+_NARROWING, _NARROWEST = 16, 64
 _STRIDE = 8
 
 
@@ -112,22 +112,23 @@ def _side_by_side(
 ) -> Array:
     """Advance all segments together, longest first, and narrow the front as they end.
 
-    So a long segment costs the others nothing, and the work stays within `_NARROWING`
-    times the number of positions.
+    So only the last few wait for a long segment, and the work stays in proportion to the
+    number of positions.
     """
-    by_length = jnp.argsort(starts - ends).astype(jnp.int32)
-    starts, ends = starts[by_length], ends[by_length]
 
-    def turn(offset: Array, front: Array) -> Array:
-        return advance(front, starts[: len(front)] + offset, ends[: len(front)])
+    def run(front: Array, starts: Array, ends: Array, first: Array, last: Array) -> Array:
+        return lax.fori_loop(first, last, lambda i, x: advance(x, starts + i, ends), front)
 
     width, reached = len(starts), jnp.int32(0)
+    if width <= _NARROWEST:
+        return run(totals, starts, ends, reached, (ends - starts).max())
+    identity = jnp.arange(width, dtype=jnp.int32)
+    _, by_length = lax.sort_key_val(starts - ends, identity)
+    starts, ends = starts[by_length], ends[by_length]
     while width:
-        narrower = width // _NARROWING if width > 4 * _NARROWING else 0
+        narrower = width // _NARROWING if width > _NARROWEST else 0
         until = ends[narrower] - starts[narrower]
-        front = lax.fori_loop(reached, until, turn, totals[:width])
+        front = run(totals[:width], starts[:width], ends[:width], reached, until)
         totals = lax.dynamic_update_slice_in_dim(totals, front, 0, 0)
         width, reached = narrower, until
-    return totals[
-        jnp.zeros_like(by_length).at[by_length].set(jnp.arange(len(starts), dtype=jnp.int32))
-    ]
+    return totals[identity.at[by_length].set(identity)]

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from refimpl.embedding import bag_kernels, ids
+from refimpl.embedding import bag_kernels, ids, introsort
 from refimpl.embedding.bag_kernels import Bags, Options
+from refimpl.embedding.pooling import SKIP
 from refimpl.embedding.renorm import checked_weight, renorm
 from refimpl.optim.leaves import float_array
 from refimpl.optim.settings import Settings
@@ -119,38 +120,48 @@ def _bounds(indices: Array, offsets: ArrayLike | None, include_last_offset: bool
     return jnp.concatenate([starts, jnp.full(1, len(indices) if starts.size else 0, jnp.int32)])
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def _bad_ids(indices: Array, bounds: Array, rows: int) -> Array:
     return ((indices < 0) | (indices >= rows)) & (jnp.arange(len(indices)) < bounds[-1])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _checked_bounds(rows: int, indices: Array, bounds: Array) -> tuple[Array, Array, Array]:
+    """Whether the input is bad; then bounds and ids in use, of which a bad input has none."""
+    is_bad = ids.bad_offsets(bounds, len(indices)).any() | _bad_ids(indices, bounds, rows).any()
+    bounds = jnp.where(is_bad, 0, bounds)
+    return is_bad, bounds, jnp.where(jnp.arange(len(indices)) < bounds[-1], indices, SKIP)
 
 
 def _forward(
     options: Options, weight: Array, scales: Array | None, indices: Array, bounds: Array
 ) -> tuple[Array, Any]:
-    is_bad = (
-        ids.bad_offsets(bounds, len(indices)).any() | _bad_ids(indices, bounds, len(weight)).any()
-    )
-    bags = Bags(indices, jnp.where(is_bad, 0, bounds), scales)
+    is_bad, bounds, in_use = _checked_bounds(len(weight), indices, bounds)
     if options.renorm:
-        weight = renorm(
-            weight, jnp.where(bags.in_use, indices, -1), *options.renorm, options.precision
-        )
+        weight = renorm(weight, in_use, *options.renorm, options.precision)
+    bags = Bags(in_use, bounds, scales)
     with jax.enable_x64(True):
-        out, winners = bag_kernels.forward(options, weight, bags)
-    return jnp.where(is_bad, jnp.nan, out), (weight, bags, winners)
+        out, winners = bag_kernels.forward(options, weight, bags, is_bad)
+    return out, (weight, bags, winners)
 
 
 def _backward(options: Options, saved: Any, grad: Array) -> tuple[Array, Array | None, None, None]:
     weight, bags, winners = saved
+    if not (len(bags.ids) and grad.size):
+        return jnp.zeros_like(weight), None, None, None
     with jax.enable_x64(True):
-        of_weight = bag_kernels.weight_gradient(options, weight, bags, winners, grad)
+        order = jnp.arange(len(bags.ids), dtype=jnp.int32)
+        if options.unstable_sort:
+            order = introsort.shuffle(bags.ids, bags.bounds[-1] if options.may_be_padded else None)
+        merge = bag_kernels.plan_merge(bags.picks(options.padding_idx), bags.bounds, order)
+        of_weight = bag_kernels.weight_gradient(options, weight, bags, merge, winners, grad)
         of_scales = bag_kernels.scale_gradient(options, weight, bags, grad)
     return of_weight, of_scales, None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(options: Options, *arguments: Any) -> Array:
+def _embedding_bag(options: Options, *arguments: Any) -> Array:
     return _forward(options, *arguments)[0]
 
 
-_differentiable.defvjp(_forward, _backward)
-_embedding_bag = jax.jit(_differentiable, static_argnums=0)
+_embedding_bag.defvjp(_forward, _backward)

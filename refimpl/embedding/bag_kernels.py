@@ -1,16 +1,18 @@
 """The arithmetic of PyTorch's `embedding_bag` on the CPU."""
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, Precision, casts
-from refimpl.arith.loops import at, over_segments
-from refimpl.embedding import ids, introsort
+from refimpl.arith.loops import at, over_segments, running_count
+from refimpl.embedding import ids
 from refimpl.embedding.dot import dot
-from refimpl.embedding.duplicates import UNUSED, find_runs
+from refimpl.embedding.duplicates import UNUSED, Runs, find_runs
 from refimpl.embedding.pooling import SKIP, pool
 
 
@@ -26,36 +28,36 @@ class Options(NamedTuple):
 
 
 class Bags(NamedTuple):
-    """Ids with valid offsets, which include the end of the last bag."""
+    """Ids with valid offsets, which include the end of the last bag. Ids past it are `SKIP`."""
 
     ids: Array
     bounds: Array
     scales: Array | None
 
-    @property
-    def in_use(self) -> Array:
-        return jnp.arange(len(self.ids)) < self.bounds[-1]
-
     def picks(self, padding_idx: int | None) -> Array:
-        """The ids, with `SKIP` for those that count for nothing."""
-        counts = self.in_use if padding_idx is None else self.in_use & (self.ids != padding_idx)
-        return jnp.where(counts, self.ids, SKIP)
+        """The ids, with `SKIP` for padding too."""
+        return (
+            self.ids if padding_idx is None else jnp.where(self.ids == padding_idx, SKIP, self.ids)
+        )
 
     def sizes(self, padding_idx: int | None) -> Array:
         """The ids in each bag, but at least 1."""
         bounds = self.bounds
         if padding_idx is not None:
-            bounds = jnp.cumulative_sum(self.ids != padding_idx, include_initial=True)[bounds]
+            bounds = running_count(jnp.pad(self.ids != padding_idx, (1, 0)))[bounds]
         return jnp.maximum(jnp.diff(bounds), 1)
 
 
-def forward(options: Options, weight: Array, bags: Bags) -> tuple[Array, Array | None]:
+@functools.partial(jax.jit, static_argnums=0)
+def forward(
+    options: Options, weight: Array, bags: Bags, is_bad: Array
+) -> tuple[Array, Array | None]:
     """The result and, in max mode, the position that each of its elements came from."""
     shape, padded = (len(bags.bounds) - 1, weight.shape[1]), options.padding_idx is not None
     out = jnp.zeros(shape, weight.dtype)
     winners = jnp.full(shape, SKIP, jnp.int32) if options.mode == "max" else None
     if not (out.size and len(bags.ids)):
-        return out, winners
+        return ids.poisoned(is_bad, out), winners
     # Without padding, FBGEMM's kernel does the work.
     by_fbgemm = not padded and weight.dtype != jnp.float64
 
@@ -86,23 +88,30 @@ def forward(options: Options, weight: Array, bags: Bags) -> tuple[Array, Array |
     padding = options.padding_idx
     inputs = weight, bags.picks(padding), bags.bounds, bags.scales, bags.sizes(padding)
     witness = arith.witness_of(weight)
-    return arith.run(kernel, options.precision, (out, winners), inputs, witness=witness)
+    out, winners = arith.run(kernel, options.precision, (out, winners), inputs, witness=witness)
+    return ids.poisoned(is_bad, out), winners
 
 
+@jax.jit
+def plan_merge(picks: Array, bounds: Array, order: Array) -> tuple[Runs, Array]:
+    """Sort the ids stably, starting from `order`. Also gives the bag of each, in the new order."""
+    runs = find_runs(jnp.where(picks == SKIP, UNUSED, picks)[order])
+    positions = order[runs.order]
+    return runs._replace(order=positions), ids.segment_of_each(bounds, len(picks))[positions]
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def weight_gradient(
-    options: Options, weight: Array, bags: Bags, winners: Array | None, grad: Array
+    options: Options,
+    weight: Array,
+    bags: Bags,
+    merge: tuple[Runs, Array],
+    winners: Array | None,
+    grad: Array,
 ) -> Array:
-    """Each row adds up its gradients in the storage dtype, in the order of PyTorch's sort."""
-    count, zeros = len(bags.ids), jnp.zeros_like(weight)
-    if not (count and grad.size):
-        return zeros
-    positions = jnp.arange(count, dtype=jnp.int32)
-    if options.unstable_sort:
-        positions = introsort.shuffle(bags.ids, bags.bounds[-1] if options.may_be_padded else count)
-    picks = bags.picks(options.padding_idx)[positions]
-    runs = find_runs(jnp.where(picks == SKIP, UNUSED, picks))
-    positions = positions[runs.order]
-    bag = ids.segment_of_each(bags.bounds, count)[positions]
+    """Each row adds up its gradients in the storage dtype, in the order of `merge`."""
+    runs, bag = merge
+    positions = runs.order
     scales = _gradient_scales(options, bags, positions, bag, runs.starts, weight.dtype)
     # There are no more distinct ids than rows.
     rows = runs.ids[: len(weight)]
@@ -129,12 +138,13 @@ def weight_gradient(
         (grad, bag, bounds, scales, winners, positions),
         witness=arith.witness_of(weight),
     )
-    return zeros.at[rows].set(sums, mode="drop")
+    return jnp.zeros_like(weight).at[rows].set(sums, mode="drop")
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def scale_gradient(options: Options, weight: Array, bags: Bags, grad: Array) -> Array | None:
     """The gradient of the per-sample weights: a dot product for each id."""
-    if bags.scales is None or not (grad.size and len(bags.ids)):
+    if bags.scales is None:
         return None
     ar, picks = options.precision.portable(), bags.picks(options.padding_idx)
     products = dot(ar, grad, weight, ids.segment_of_each(bags.bounds, len(picks)), picks)

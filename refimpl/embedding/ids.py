@@ -1,5 +1,6 @@
 """Checks ids and offsets: at once where they are known, and inside the program where traced."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import checkify
 
+from refimpl.arith.casts import select_bits
 from refimpl.arith.loops import running_count
 
 LARGEST = 2**31 - 1
@@ -34,6 +36,7 @@ def as_int32(name: str, values: Any) -> Array:
     return jnp.asarray(values.astype(np.int32))
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def bad_offsets(offsets: Array, capacity: int) -> Array:
     """Marks offsets that fall, pass the end of the ids, or are the first and not 0."""
     falls = offsets < jnp.concatenate([offsets[:1], offsets[:-1]])
@@ -43,6 +46,11 @@ def bad_offsets(offsets: Array, capacity: int) -> Array:
 def safe_offsets(offsets: Array, capacity: int) -> Array:
     """The offsets or, if any is bad, zeros, so that no loop can run away."""
     return jnp.where(bad_offsets(offsets, capacity).any(), 0, offsets)
+
+
+def poisoned(is_bad: Array, result: Array) -> Array:
+    """All NaN if the input was bad: the loudest that a program can be without `checkify`."""
+    return select_bits(is_bad, jnp.full_like(result, jnp.nan), result)
 
 
 def require_offsets(offsets: Array, capacity: int) -> None:
@@ -55,12 +63,12 @@ def require(bad: Array, values: Array, problem: str) -> None:
     """Raise if anything is marked bad. Under `jit`, only `checkify` can raise."""
     if not bad.size:
         return
-    first = lax.argmax(bad, 0, jnp.int32)
     message = problem + ": found {} at position {}"
-    if isinstance(first, jax.core.Tracer):
+    if isinstance(bad, jax.core.Tracer):
+        first = lax.argmax(bad, 0, jnp.int32)
         checkify.debug_check(~bad.any(), message, values[first], first)
-    elif bad.any():
-        raise ValueError(message.format(values[first], first))
+    elif (places := np.flatnonzero(bad)).size:
+        raise ValueError(message.format(values[places[0]], places[0]))
 
 
 def segment_of_each(offsets: Array, count: int) -> Array:

@@ -4,6 +4,7 @@ That sort ends in a stable insertion sort, so only what comes before it is playe
 quicksort's partitions, a whole level at a time, and heapsort where they run too deep.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,11 +14,13 @@ _LARGEST_STABLE = 16
 _RADIX_SORT_FROM = 32768
 
 
-def shuffle(keys: Array, count: Array | int) -> Array:
+@jax.jit
+def shuffle(keys: Array, count: Array | None = None) -> Array:
     """A permutation after which a stable sort of `keys[:count]` gives `torch.sort`'s order."""
     identity = jnp.arange(len(keys), dtype=jnp.int32)
-    if len(keys) <= _LARGEST_STABLE or (isinstance(count, int) and count >= _RADIX_SORT_FROM):
+    if len(keys) <= _LARGEST_STABLE or (count is None and len(keys) >= _RADIX_SORT_FROM):
         return identity
+    count = jnp.int32(len(keys)) if count is None else count
     count = jnp.where(count < _RADIX_SORT_FROM, count, 0).astype(jnp.int32)
     order = identity[:_RADIX_SORT_FROM]
     # Each element knows the bounds of its piece. Those past the count are pieces of their own.

@@ -57,6 +57,7 @@ def renorm(weight: Array, rows: Array, max_norm: float, p: float, precision: Pre
         w = ar.load(old)
         norm = casts.widen(ar.store(_norm(ar, w, p, weight.dtype), weight.dtype), True)[:, None]
         scale = ar.load(d.div(d.load(max_norm), d.add(norm, d.load(1e-7))))
+        scale = ar.load(ar.store(scale, weight.dtype))
         new = casts.select_bits(norm > max_norm, ar.store(ar.mul(w, scale), weight.dtype), old)
         return weight.at[rows].set(new, mode="drop", wrap_negative_indices=False)
 

@@ -12,7 +12,6 @@ from refimpl.arith import Arithmetic, Precision, casts
 from refimpl.embedding import ids
 from refimpl.embedding.table_inputs import Lookups
 from refimpl.embedding.table_layout import Batch
-from refimpl.optim.rows import RowRule
 from refimpl.optim.rule import Slots
 
 
@@ -41,10 +40,9 @@ class Config(NamedTuple):
     """What shapes the program. `row_dtype` is that of a row in the cache, if there is one."""
 
     batch: Batch
-    rule: RowRule
     precision: Precision
     pooling: str
-    bounds_check: str
+    drops_ids: bool
     max_gradient: float | None
     row_dtype: np.dtype
     output_dtype: np.dtype

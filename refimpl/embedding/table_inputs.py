@@ -1,5 +1,6 @@
 """Turns a batch's ids into row numbers, under FBGEMM's bounds modes."""
 
+import functools
 import warnings
 from typing import NamedTuple
 
@@ -83,6 +84,7 @@ def _warn(count: Array) -> None:
         warnings.warn(f"{count} ids are outside their tables, and stand for row 0", stacklevel=5)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def resolve(batch: Batch, mode: str, indices: Array, offsets: Array) -> Lookups:
     """A batch that is an error gets empty bags."""
     layout = batch.layout

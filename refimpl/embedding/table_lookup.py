@@ -10,7 +10,7 @@ from jax import Array
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic
 from refimpl.arith.loops import in_order
-from refimpl.embedding import table_inputs
+from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
 from refimpl.embedding.pooling import SKIP, pool
 from refimpl.embedding.table_config import Config, TableState, bag_sizes, reciprocal
@@ -20,25 +20,8 @@ from refimpl.optim.rule import Doubles
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def lookup(
-    config: Config,
-    state: TableState,
-    indices: Array,
-    offsets: Array,
-    scales: Array | None,
-    global_decay: Doubles | None,
-) -> Array:
-    """The output. `global_decay` holds the hyperparameters, if rows may owe decay."""
-    lookups = table_inputs.resolve(config.batch, config.bounds_check, indices, offsets)
-    owed = None
-    if global_decay is not None:
-        with jax.enable_x64(True):
-            owed = _owed(config, state, lookups.rows, global_decay)
-    out = _differentiable(config, jax.lax.stop_gradient(state.weights), lookups, owed, scales)
-    return jnp.where(lookups.is_refused, jnp.nan, out)
-
-
-def _owed(config: Config, state: TableState, rows: Array, hyper: Doubles) -> Array:
+def owed_by_each(config: Config, state: TableState, rows: Array, hyper: Doubles) -> Array:
+    """The decay that each id's row has missed, and will get at the next step."""
     ar, prev_iter = config.precision.portable(), jnp.zeros(len(rows), jnp.float32)
     for block, slots in enumerate(state.slots):
         picks = _picks(config, block, rows)
@@ -54,31 +37,25 @@ def _picks(config: Config, block: int, rows: Array) -> Array:
     return jnp.where((rows >= span.start) & (rows < span.stop), rows - span.start, SKIP)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(
+@functools.partial(jax.jit, static_argnums=0)
+def _output(
     config: Config, blocks: Any, lookups: Lookups, owed: Array | None, scales: Array | None
 ) -> Array:
-    layout = config.batch.layout
-    with jax.enable_x64(True):
-        ar = config.precision.portable()
-        if config.pooling == "none":
-            rows = ar.load(config.as_cached(blocks[0].at[lookups.rows].get(mode="clip")))
-            rows = rows if owed is None else ar.mul(rows, ar.load(owed)[:, None])
-            return ar.store(
-                jnp.where(lookups.rows[:, None] == UNUSED, 0, rows), config.output_dtype
-            )
-        if owed is not None:
-            scales = (
-                owed
-                if scales is None
-                else ar.store(ar.mul(ar.load(owed), ar.load(scales)), ar.dtype)
-            )
-        pooled = {
-            block: _pool_block(config, block, weights, lookups, scales)
-            for block, weights in enumerate(blocks)
-            if layout.features_of(block)
-        }
-        return config.batch.join(pooled)
+    ar, layout = config.precision.portable(), config.batch.layout
+    if config.pooling == "none":
+        rows = ar.load(config.as_cached(blocks[0].at[lookups.rows].get(mode="clip")))
+        rows = rows if owed is None else ar.mul(rows, ar.load(owed)[:, None])
+        out = ar.store(jnp.where(lookups.rows[:, None] == UNUSED, 0, rows), config.output_dtype)
+        return ids.poisoned(lookups.is_refused, out)
+    if owed is not None:
+        both = ar.load(owed) if scales is None else ar.mul(ar.load(owed), ar.load(scales))
+        scales = ar.store(both, ar.dtype)
+    pooled = {
+        block: _pool_block(config, block, weights, lookups, scales)
+        for block, weights in enumerate(blocks)
+        if layout.features_of(block)
+    }
+    return ids.poisoned(lookups.is_refused, config.batch.join(pooled))
 
 
 def _pool_block(
@@ -88,7 +65,7 @@ def _pool_block(
         weights, picks, starts, ends, scales = inputs
         total = pool(
             ar, weights, picks, starts, ends, scales=scales,
-            may_skip=config.bounds_check == "none", prepare=lambda row, _: config.as_cached(row),
+            may_skip=config.drops_ids, prepare=lambda row, _: config.as_cached(row),
         )  # fmt: skip
         if config.pooling == "mean":
             sizes = jnp.maximum(ends - starts, 1).astype(jnp.float64)[:, None]
@@ -106,8 +83,28 @@ def _pool_block(
     return arith.run(kernel, config.precision, out, inputs, witness=arith.witness_of(weights))
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _scale_gradient(
+    config: Config, blocks: Any, lookups: Lookups, scales: Array, grad_out: Array
+) -> Array:
+    ar = config.precision.portable()
+    gradients, sources = config.gradient_rows(grad_out, lookups)
+    total = ar.load(jnp.zeros_like(scales))
+    for block, gradient in gradients.items():
+        if not len(gradient):
+            continue
+        picks = _picks(config, block, lookups.rows)
+        pairs = ar.load(gradient[sources]), ar.load(config.as_cached(blocks[block][picks]))
+        products = in_order(ar, lambda total, pair: ar.fma(pair[0], pair[1], total), pairs)
+        total = jnp.where(picks == SKIP, total, products)
+    if config.pooling == "mean":
+        total = ar.mul(total, reciprocal(ar, bag_sizes(lookups)))
+    return ar.store(total, scales.dtype)
+
+
 def _forward(config: Config, *arguments: Any) -> tuple[Array, Any]:
-    return _differentiable(config, *arguments), arguments
+    with jax.enable_x64(True):
+        return _output(config, *arguments), arguments
 
 
 def _backward(config: Config, saved: Any, grad_out: Array) -> tuple[None, None, None, Array | None]:
@@ -115,19 +112,13 @@ def _backward(config: Config, saved: Any, grad_out: Array) -> tuple[None, None, 
     if scales is None or not (len(scales) and grad_out.size):
         return None, None, None, None
     with jax.enable_x64(True):
-        ar = config.precision.portable()
-        gradients, sources = config.gradient_rows(grad_out, lookups)
-        total = ar.load(jnp.zeros_like(scales))
-        for block, gradient in gradients.items():
-            if not len(gradient):
-                continue
-            picks = _picks(config, block, lookups.rows)
-            pairs = ar.load(gradient[sources]), ar.load(config.as_cached(blocks[block][picks]))
-            products = in_order(ar, lambda total, pair: ar.fma(pair[0], pair[1], total), pairs)
-            total = jnp.where(picks == SKIP, total, products)
-        if config.pooling == "mean":
-            total = ar.mul(total, reciprocal(ar, bag_sizes(lookups)))
-        return None, None, None, ar.store(total, scales.dtype)
+        return None, None, None, _scale_gradient(config, blocks, lookups, scales, grad_out)
 
 
-_differentiable.defvjp(_forward, _backward)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def lookup(config: Config, *arguments: Any) -> Array:
+    """The output for the blocks, the `Lookups`, the result of `owed_by_each`, and the scales."""
+    return _forward(config, *arguments)[0]
+
+
+lookup.defvjp(_forward, _backward)

@@ -25,7 +25,10 @@ class TableSGD(rows.RowRule):
     def update_rows(
         self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: rows.Store
     ) -> tuple[Array, Slots]:
-        return store(ar.fma(g, -ar.load(c["learning_rate"]), ar.load(weights))), {}
+        lr = ar.load(c["learning_rate"])
+        if weights.dtype == jnp.float16:
+            return _subtract_halves(ar, weights, ar.mul(lr, g), store), {}
+        return store(ar.fma(g, -lr, ar.load(weights))), {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +48,15 @@ class TableAdagrad(rows.RowRule):
         d, total = SCALARS, ar.fma(g, g, ar.load(slots["momentum1"]))
         denominator = d.add(d.sqrt(ar.double(total)), ar.double(ar.load(c["eps"])))
         step = d.div(ar.double(ar.mul(ar.load(c["learning_rate"]), g)), denominator)
-        w = ar.load(d.sub(ar.double(ar.load(weights)), step))
-        return store(w), {"momentum1": ar.store(total, slots["momentum1"].dtype)}
+        new = {"momentum1": ar.store(total, slots["momentum1"].dtype)}
+        if weights.dtype == jnp.float16:
+            return _subtract_halves(ar, weights, ar.load(step), store), new
+        return store(ar.load(d.sub(ar.double(ar.load(weights)), step))), new
+
+
+def _subtract_halves(ar: Arithmetic, weights: Array, step: Array, store: rows.Store) -> Array:
+    """In C++, `half -= step` first rounds the step to a half."""
+    return store(ar.sub(ar.load(weights), ar.load(store(step))))
 
 
 def for_tables(optimizer: object) -> Adapter:

@@ -14,10 +14,10 @@ from jax import Array, lax
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, casts
 from refimpl.arith.fences import after
-from refimpl.embedding import table_inputs
 from refimpl.embedding.duplicates import UNUSED, find_runs
 from refimpl.embedding.pooling import pool
 from refimpl.embedding.table_config import Config, TableState, bag_sizes
+from refimpl.embedding.table_inputs import Lookups
 from refimpl.optim.rows import RowRule, Store
 from refimpl.optim.rowwise import RowwiseAdagrad
 from refimpl.optim.rule import Doubles, Slots
@@ -26,92 +26,101 @@ from refimpl.optim.rule import Doubles, Slots
 _LARGEST_CHUNK, _SERIAL_CHUNK_ELEMENTS = 16384, 1 << 19
 
 
-class _Work(NamedTuple):
-    """Runs of equal rows. `sources` and `scales` are in the runs' order."""
+class Merge(NamedTuple):
+    """Runs of equal rows, and in their order what each id adds to its row's gradient.
+
+    Attributes:
+        sources: A row of its block's `gradients`.
+    """
 
     rows: Array
     starts: Array
     sources: Array
     scales: Array | None
-    gradient: Array
-    scalars: Doubles
-    key: Array | None
+    gradients: dict[int, Array]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def step(
-    config: Config,
-    state: TableState,
-    grad_out: Array,
-    indices: Array,
-    offsets: Array,
-    scales: Array | None,
-    hyper: Doubles,
-    key: Array | None,
-    iteration: Array | None,
-) -> TableState:
-    """The state after one step. Needs `jax.enable_x64`."""
-    lookups = table_inputs.resolve(config.batch, config.bounds_check, indices, offsets)
-    iteration = optax.safe_increment(state.iter) if iteration is None else iteration
-    iteration = jnp.where(lookups.is_refused, state.iter, iteration)
-    scalars = config.rule.scalars(
-        hyper | config.rule.shared(list(state.slots)), iteration, state.iter
-    )
-    shared = config.rule.update_shared(state.shared, scalars)
-    shared = jax.tree.map(functools.partial(jnp.where, lookups.is_refused), state.shared, shared)
-    count = jnp.where(lookups.is_refused, state.count, optax.safe_increment(state.count))
-    state = dataclasses.replace(state, count=count, iter=iteration, shared=shared)
-    if not (len(indices) and grad_out.size):
-        return state
-
+def plan_merge(config: Config, lookups: Lookups, grad_out: Array, scales: Array | None) -> Merge:
+    """Sort the batch by row, so that duplicates are added in input order."""
     gradients, sources = config.gradient_rows(grad_out, lookups)
     if config.pooling == "mean":
         share = SCALARS.div(SCALARS.load(1.0), bag_sizes(lookups))
         share = share if scales is None else SCALARS.mul(share, casts.widen(scales, True))
         scales = casts.narrow(share, config.precision.dtype, keep_subnormals=True)
-    spare = min(len(indices), _LARGEST_CHUNK)
+    spare = min(len(sources), _LARGEST_CHUNK)
     if scales is None:
         runs = find_runs(lookups.rows, spare, labels=jnp.maximum(sources, 0))
-        sources = runs.order
-    else:
-        runs = find_runs(lookups.rows, spare)
-        sources, scales = sources[runs.order], scales[runs.order]
+        return Merge(runs.ids, runs.starts, runs.order, None, gradients)
+    runs = find_runs(lookups.rows, spare)
+    return Merge(runs.ids, runs.starts, sources[runs.order], scales[runs.order], gradients)
 
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def step(
+    config: Config,
+    rule: RowRule,
+    state: TableState,
+    merge: Merge | None,
+    is_refused: Array,
+    hyper: Doubles,
+    key: Array | None,
+    iteration: Array | None,
+) -> TableState:
+    """The state after one step. A batch that is refused changes nothing."""
+    iteration = optax.safe_increment(state.iter) if iteration is None else iteration
+    scalars = rule.scalars(hyper | rule.shared(list(state.slots)), iteration, state.iter)
+    advanced = (
+        optax.safe_increment(state.count),
+        iteration,
+        rule.update_shared(state.shared, scalars),
+    )
+    count, iteration, shared = jax.tree.map(
+        functools.partial(jnp.where, is_refused), (state.count, state.iter, state.shared), advanced
+    )
     weights, slots = list(state.weights), list(state.slots)
-    for block, gradient in gradients.items():
+    for block in merge.gradients if merge else ():
         weights[block], slots[block] = arith.run(
-            functools.partial(_update_block, config, block),
+            functools.partial(_update_block, config, rule, block),
             config.precision,
             (weights[block], slots[block]),
-            _Work(runs.ids, runs.starts, sources, scales, gradient, scalars | shared, key),
+            (merge, scalars | shared, key),
             witness=arith.witness_of(weights[block]),
         )
-    return dataclasses.replace(state, weights=tuple(weights), slots=tuple(slots))
+    return TableState(count, iteration, tuple(weights), tuple(slots), shared, state.dtype)
 
 
 def _update_block(
-    config: Config, block: int, ar: Arithmetic, stored: tuple[Array, Slots], work: _Work
+    config: Config,
+    rule: RowRule,
+    block: int,
+    ar: Arithmetic,
+    stored: tuple[Array, Slots],
+    inputs: Any,
 ) -> tuple[Array, Slots]:
+    merge, scalars, key = inputs
+    if not len(merge.gradients[block]):
+        return stored
     layout = config.batch.layout
     origin = layout.rows_of(layout.blocks[block]).start
-    size = min(len(work.sources), len(stored[0]), _LARGEST_CHUNK)
+    size = min(len(merge.sources), len(stored[0]), _LARGEST_CHUNK)
     if ar.is_serial:
         size = min(size, max(_SERIAL_CHUNK_ELEMENTS // stored[0].shape[1], 1))
 
     def update_chunk(rule: RowRule, first: Array, end: Array, chunk: Array, stored: Any) -> Any:
         first = first + chunk * size
-        bounds = lax.dynamic_slice_in_dim(work.starts, first, size + 1)
+        bounds = lax.dynamic_slice_in_dim(merge.starts, first, size + 1)
         is_ours = first + jnp.arange(size, dtype=jnp.int32) < end
-        numbers = lax.dynamic_slice_in_dim(work.rows, first, size)
+        numbers = lax.dynamic_slice_in_dim(merge.rows, first, size)
         rows = jnp.where(is_ours, numbers - origin, UNUSED)
         starts, ends = bounds[:-1], jnp.where(is_ours, bounds[1:], bounds[:-1])
-        g = pool(ar, work.gradient, work.sources, starts, ends, scales=work.scales)
+        g = pool(ar, merge.gradients[block], merge.sources, starts, ends, scales=merge.scales)
 
         weights, slots = jax.tree.map(
             lambda x: x.at[rows].get(mode="clip").reshape(size, -1), stored
         )
-        store = _rounding(ar, config, work.key, numbers)
-        new = rule.update_rows(ar, config.as_cached(weights), g, slots, work.scalars, store)
+        store = _rounding(ar, config, key, numbers)
+        new = rule.update_rows(ar, config.as_cached(weights), g, slots, scalars, store)
 
         def put(rows: Array, whole: Array, part: Array) -> Array:
             if part.dtype != whole.dtype:
@@ -121,16 +130,16 @@ def _update_block(
         table = put(rows, stored[0], new[0])
         return table, jax.tree.map(functools.partial(put, after(rows, table)), stored[1], new[1])
 
-    for rule, span in _spans(config, block):
-        first, end = jnp.searchsorted(work.rows, jnp.array([span.start, span.stop], jnp.int32))
-        body = functools.partial(update_chunk, rule, first, end)
+    for variant, span in _spans(config, rule, block):
+        first, end = ((merge.rows < edge).sum(dtype=jnp.int32) for edge in (span.start, span.stop))
+        body = functools.partial(update_chunk, variant, first, end)
         stored = lax.fori_loop(jnp.int32(0), (end - first + size - 1) // size, body, stored)
     return stored
 
 
-def _spans(config: Config, block: int) -> Iterator[tuple[RowRule, range]]:
+def _spans(config: Config, rule: RowRule, block: int) -> Iterator[tuple[RowRule, range]]:
     """Adjacent tables that take the same kernel upstream."""
-    layout, rule = config.batch.layout, config.rule
+    layout = config.batch.layout
 
     def rule_of(table: int) -> RowRule:
         if not (isinstance(rule, RowwiseAdagrad) and rule.decay_mode == "none"):

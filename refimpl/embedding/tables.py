@@ -145,11 +145,15 @@ class TableBatchedEmbedding:
         by rank, feature and bag. Without pooling it is `(len(indices), dim)`.
         It is differentiable in `per_sample_weights` only: the tables learn through `step`.
         """
-        config, inputs = self._prepare(state, indices, offsets, per_sample_weights, batch_sizes)
-        owes_decay = getattr(config.rule, "decay_mode", None) == "decouple_global"
+        config, lookups, scales = self._prepare(
+            state, indices, offsets, per_sample_weights, batch_sizes
+        )
+        owes_decay = getattr(self._optimizer.rule, "decay_mode", None) == "decouple_global"
         hyper = self._optimizer.doubles({}, state.count) if owes_decay else None
         with jax.enable_x64(True):
-            return table_lookup.lookup(config, state, *inputs, hyper)
+            owed = hyper and table_lookup.owed_by_each(config, state, lookups.rows, hyper)
+        blocks = jax.lax.stop_gradient(state.weights)
+        return table_lookup.lookup(config, blocks, lookups, owed, scales)
 
     def step(
         self,
@@ -172,9 +176,11 @@ class TableBatchedEmbedding:
             iteration: FBGEMM's `iter`, if it is not the last step's plus one.
             hyperparameters: This step's own, such as `learning_rate`.
         """
-        config, inputs = self._prepare(state, indices, offsets, per_sample_weights, batch_sizes)
+        config, lookups, scales = self._prepare(
+            state, indices, offsets, per_sample_weights, batch_sizes
+        )
         gradient = float_array("grad_out", grad_out)
-        unpooled = len(inputs[0]), self._layout.dim_of(0)
+        unpooled = len(lookups.rows), self._layout.dim_of(0)
         shape = unpooled if self._pooling == "none" else config.batch.output_shape
         if gradient.shape != shape:
             raise ValueError(f"grad_out must have the output's shape {shape}, got {gradient.shape}")
@@ -184,7 +190,12 @@ class TableBatchedEmbedding:
         hyper = self._optimizer.doubles(hyperparameters, state.count)
         number = scalar("iteration", iteration, jnp.int32)
         with jax.enable_x64(True):
-            return table_step.step(config, state, gradient, *inputs, hyper, key, number)
+            has_work = len(lookups.rows) and gradient.size
+            merge = table_step.plan_merge(config, lookups, gradient, scales) if has_work else None
+            rule = self._optimizer.rule
+            return table_step.step(
+                config, rule, state, merge, lookups.is_refused, hyper, key, number
+            )
 
     def check_bounds(
         self, indices: ArrayLike, offsets: ArrayLike, batch_sizes: BatchSizes = None
@@ -218,7 +229,7 @@ class TableBatchedEmbedding:
 
     def _prepare(
         self, state: TableState, indices: Any, offsets: Any, scales: Any, sizes: BatchSizes
-    ) -> tuple[Config, tuple[Array, Array, Array | None]]:
+    ) -> tuple[Config, table_inputs.Lookups, Array | None]:
         self._check_state(state)
         batch, indices, offsets = self._batch(indices, offsets, sizes)
         if scales is not None:
@@ -230,12 +241,12 @@ class TableBatchedEmbedding:
                     f"per_sample_weights has shape {scales.shape}, indices {indices.shape}"
                 )
         table_inputs.report(batch, self._bounds_check, indices, offsets)
-        row_dtype, rule = self._cache_dtype or jnp.dtype(state.dtype), self._optimizer.rule
+        row_dtype = self._cache_dtype or jnp.dtype(state.dtype)
         config = Config(
-            batch, rule, self._optimizer.settings.precision("weights", row_dtype), self._pooling,
-            self._bounds_check, self._max_gradient, row_dtype, self._output_dtype,
+            batch, self._optimizer.settings.precision("weights", row_dtype), self._pooling,
+            self._bounds_check == "none", self._max_gradient, row_dtype, self._output_dtype,
         )  # fmt: skip
-        return config, (indices, offsets, scales)
+        return config, table_inputs.resolve(batch, self._bounds_check, indices, offsets), scales
 
     def _check_state(self, state: TableState) -> None:
         if not isinstance(state, TableState):

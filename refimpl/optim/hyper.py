@@ -101,6 +101,8 @@ def evaluate(name: str, value: Hyperparameter, count: Array) -> Array:
     """Its value at the step `count`, as an f64 scalar."""
     # A schedule runs under the user's own x64 setting, so it gives what it gives in Optax.
     scalar = value(count) if callable(value) else value
+    if isinstance(scalar, int | float):
+        return np.float64(scalar)  # type: ignore[return-value]
     with jax.enable_x64(True):
         if isinstance(scalar, Double):
             return lax.bitcast_convert_type(jnp.asarray(scalar.words), jnp.float64)
