@@ -10,6 +10,8 @@ _COVERED = {
     "instruction_set": ("AVX2",),
 }
 _COVERED_RELEASES = {"torch": ((2, 13, 0), (2, 14, 1)), "fbgemm": ((1, 8, 0),)}
+# What `oracles.bag_driver.dot_order` gives where the goldens were recorded.
+_COVERED_DOT_ORDER = "6d438e4d"
 
 
 def release(version: Any) -> tuple[int, ...]:
@@ -17,9 +19,19 @@ def release(version: Any) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", str(version))[:3])
 
 
+def library_of(provenance: dict[str, Any]) -> str:
+    """Whose kernel a trace is of."""
+    return "fbgemm" if "fbgemm" in provenance else "torch"
+
+
+def has_another_dot(provenance: dict[str, Any]) -> bool:
+    """Whether its BLAS adds up a dot product in another order than MKL on an AMD processor."""
+    return provenance.get("dot_order", _COVERED_DOT_ORDER) != _COVERED_DOT_ORDER
+
+
 def uncovered(provenance: dict[str, Any]) -> list[str]:
     """What sets this build apart from those that refimpl was checked against."""
-    library = "fbgemm" if "fbgemm" in provenance else "torch"
+    library = library_of(provenance)
     keys = [key for key, covered in _COVERED.items() if provenance.get(key) not in covered]
     if release(provenance.get(library)) not in _COVERED_RELEASES[library]:
         keys.append(library)

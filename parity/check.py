@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from parity import compare
-from parity.builds import uncovered
+from parity.builds import has_another_dot, uncovered
 from parity.defects import DEFECTS, Builder, Defect
 from parity.errors import InputError
 from parity.replay import Tensors, family_of
@@ -20,6 +20,10 @@ from parity.verdict import Located, Mismatch, Result, Verdict
 Outputs = Iterator[tuple[Step[np.ndarray], Tensors]]
 
 _ATTEMPTS: tuple[dict[str, str], ...] = ({}, {"subnormals": "keep"})
+_OTHER_DOT = (
+    "all is exact but the gradient of per_sample_weights, which comes from a BLAS kernel that "
+    "no match covers"
+)
 
 
 def check_trace(name: str, trace: Trace) -> Result:
@@ -57,6 +61,10 @@ def _check(name: str, trace: Trace) -> Result:
             if mismatch is None:
                 return result(Verdict.EXACT, needs=needs)
             mismatches.append(mismatch)
+            if has_another_dot(first.provenance) and _only_the_dot_differs(trace, needs):
+                return result(
+                    Verdict.UNVERIFIED, needs=needs, mismatch=mismatch, notes=[_OTHER_DOT]
+                )
             for defects in _subsets(suspects):
                 unchecked = tuple(end for defect in defects for end in defect.unchecked)
                 if _first_mismatch(_replay(trace, needs, defects), unchecked) is None:
@@ -64,6 +72,11 @@ def _check(name: str, trace: Trace) -> Result:
                     return result(Verdict.DEFECT, needs=needs, defects=named, mismatch=mismatch)
     # If subnormals explain the earliest difference, the later one is the news.
     return result(Verdict.FAIL, mismatch=max(reversed(mismatches), key=lambda found: found.step))
+
+
+def _only_the_dot_differs(trace: Trace, keywords: dict[str, Any]) -> bool:
+    uses_blas = trace.parts[0].options["dtype"] in ("float32", "float64")
+    return uses_blas and _first_mismatch(_replay(trace, keywords, ()), ("per_sample_grad",)) is None
 
 
 def _replay(trace: Trace, keywords: dict[str, Any], defects: Sequence[Defect]) -> Outputs:

@@ -1,9 +1,7 @@
 """The `parity` command. Exit status: 0 all is well, 1 a mismatch, 2 bad usage or input."""
 
 import argparse
-import concurrent.futures
 import contextlib
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -78,7 +76,8 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _check_cases(arguments: argparse.Namespace) -> list[Result]:
-    cases = [CASES[name] for name in _matching(list(CASES), arguments.filters)]
+    names = [name for name, case in CASES.items() if arguments.live or not case.live_only]
+    cases = [CASES[name] for name in _matching(names, arguments.filters)]
     recordable = [case for case in cases if not case.unverified]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) if arguments.live else goldens.GOLDEN
@@ -96,25 +95,15 @@ def _check_cases(arguments: argparse.Namespace) -> list[Result]:
 
 
 def _replay(paths: dict[str, Path]) -> list[Result]:
-    # Imported late, so that a machine without JAX can record.
-    from parity.trace.reader import open_trace
+    # Imported late, so that a machine without JAX's dtypes can record.
+    from parity.runner import check_all
 
-    traces = {name: open_trace(path) for name, path in paths.items()}
-
-    from parity.check import check_trace
-
-    results = []
-    # Most of the time goes to XLA's compiler, which releases the GIL.
-    pool = concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1))
-    with pool, _progress("replaying", len(traces)) as advance:
-        for result in pool.map(check_trace, traces, traces.values()):
-            results.append(result)
-            advance()
-    return results
+    with _progress("replaying", len(paths)) as advance:
+        return check_all(paths, advance)
 
 
 def _record(arguments: argparse.Namespace) -> int:
-    names = [name for name, case in CASES.items() if not case.unverified]
+    names = [name for name, case in CASES.items() if case.has_golden]
     cases = [CASES[name] for name in _matching(names, arguments.filters)]
     _record_cases(cases, arguments.out, arguments.python, arguments.force)
     print(f"recorded {len(cases)} in {report.printable(str(arguments.out))}")

@@ -1,35 +1,50 @@
+import pytest
+
+from parity.builds import has_another_dot
 from parity.cases import CASES
 from parity.goldens import GOLDEN, path_of
 from parity.trace.reader import find_traces, open_trace
 from tests.helpers import check_json
 
-RECORDED = [case for case in CASES.values() if not case.unverified]
+RECORDED = [case for case in CASES.values() if case.has_golden]
 DEFECTS = {
-    "torch/sgd-float32-first-overflows": ["sgd-uninitialised-momentum"],
-    "fbgemm/rowwise_adagrad-float32-ignored-decay": ["fbgemm-ignores-decay"],
-    "fbgemm/rowwise_adagrad-float32-ignored-max-norm": ["fbgemm-ignores-max-norm"],
-    "fbgemm/rowwise_adagrad-float32-stale-max-counter": ["fbgemm-stale-max-counter"],
+    "torch/sgd-float32-first-overflows": "sgd-uninitialised-momentum",
+    "torch/embedding_bag-float32-short-mean": "bag-ignores-last-offset",
+    "torch/embedding_bag-float32-short-max": "bag-ignores-last-offset",
+    "fbgemm/rowwise_adagrad-float32-ignored-decay": "fbgemm-ignores-decay",
+    "fbgemm/rowwise_adagrad-float32-ignored-max-norm": "fbgemm-ignores-max-norm",
+    "fbgemm/rowwise_adagrad-float32-stale-max-counter": "fbgemm-stale-max-counter",
+    "fbgemm/table_sgd-float16-ignored-stochastic": "fbgemm-ignores-stochastic-rounding",
+    "fbgemm/table_sgd-float32-weighted-mean": "fbgemm-weighted-mean",
+    "fbgemm/table_adagrad-float32-split-table": "fbgemm-split-table",
 }
 
 
 def assert_expected_verdicts(status, results, defects=DEFECTS):
-    assert [result for result in results if result["verdict"] == "FAIL"] == []
-    assert status == 0
-    assert {r["name"]: list(r["defects"]) for r in results if r["defects"]} == defects
     for result in results:
-        case = CASES[result["name"]]
-        assert (result["verdict"] == "unverified") == bool(case.unverified)
+        case, defect = CASES[result["name"]], defects.get(result["name"])
+        expected = "unverified" if case.unverified else "upstream defect" if defect else "exact"
+        if has_another_dot(result["provenance"]) and result["verdict"] == "unverified":
+            assert result["mismatch"]["tensor"] == "per_sample_grad"
+        else:
+            assert (result["verdict"], [*result["defects"]]) == (
+                expected,
+                [defect] * bool(defect),
+            ), result
         assert not result["needs"] or case.label in ("tiny", "silent"), result
+    assert status == 0
 
 
 def test_the_goldens_replay(capsys):
     status, results = check_json(capsys)
-    assert len(results) == len(CASES)
+    assert len(results) == sum(not case.live_only for case in CASES.values())
     assert_expected_verdicts(status, results)
 
 
-def test_the_goldens_replay_on_the_hardwares_instructions(capsys, everything_native):
-    assert_expected_verdicts(*check_json(capsys))
+# One library at a time, since that stays in this process.
+@pytest.mark.parametrize("library", ["torch/", "fbgemm/"])
+def test_the_goldens_replay_on_the_hardwares_instructions(capsys, everything_native, library):
+    assert_expected_verdicts(*check_json(capsys, "-k", library))
 
 
 def test_each_case_has_a_golden_from_the_pinned_release():
@@ -40,6 +55,7 @@ def test_each_case_has_a_golden_from_the_pinned_release():
             {"torch": "2.14.1", "fbgemm": "1.8.0"}[case.library]
         )
         assert part.provenance["instruction_set"] == "AVX2"
+        assert not has_another_dot(part.provenance)
         assert (part.kernel, part.length) == (case.kernel, case.steps)
 
 

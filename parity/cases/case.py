@@ -16,6 +16,7 @@ class Case:
         options: In upstream's own terms.
         data: The kind of gradients: see `data.py`.
         cycle: How many different gradients there are.
+        live_only: It has no golden, which keeps `parity check` short.
         unverified: Why no oracle can record it, if none can.
     """
 
@@ -29,12 +30,18 @@ class Case:
     steps: int = 12
     data: str = "normal"
     cycle: int = 12
+    live_only: bool = False
     unverified: str = ""
 
     @property
     def name(self) -> str:
         """Also the golden's path."""
         return f"{self.library}/{self.kernel}-{self.dtype}-{self.label}"
+
+    @property
+    def has_golden(self) -> bool:
+        """Whether its trace is stored in the project."""
+        return not (self.live_only or self.unverified)
 
     @property
     def full_every(self) -> int:

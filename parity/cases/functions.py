@@ -49,7 +49,8 @@ def _bag(dtype: str, label: str, mode: str, options: Any = (), **rest: Any) -> B
 
 def _in_every_dtype(dtype: str) -> Iterator[BagCase]:
     yield _bag(dtype, "weighted", "sum", weighted=True, shape=(23, 87))
-    yield _bag(dtype, "mean-padding", "mean", {"padding_idx": 1, "max_norm": 9.0}, shape=(23, 23))
+    shortened, live_only = {"padding_idx": 1, "max_norm": 9.0}, dtype != "float32"
+    yield _bag(dtype, "mean-padding", "mean", shortened, shape=(23, 23), live_only=live_only)
 
 
 _ONCE: dict[str, Any] = {"steps": 1, "cycle": 1}
@@ -64,14 +65,14 @@ _REGROUP = {
 
 FUNCTION_CASES = (
     *(case for dtype in _DTYPES for case in _in_every_dtype(dtype)),
-    _bag("float32", "weighted-padding", "sum", {"padding_idx": -1} | _LAST, weighted=True),
+    _bag("float32", "weighted-padding", "sum", {"padding_idx": -1} | _LAST, weighted=True, live_only=True),
     _bag("float32", "max", "max", {"padding_idx": 2}, data="special"),
-    _bag("bfloat16", "max", "max", ids=(10, 15)),
+    _bag("bfloat16", "max", "max", ids=(10, 15), live_only=True),
     _bag("bfloat16", "mean-2d", "mean", ids=(10, 15)),
     _bag("float32", "by-frequency", "mean", {"scale_grad_by_freq": True}),
     _bag("float32", "sparse", "mean", {"sparse": True}),
     _bag("float32", "32767-ids", "sum", ids=(32767,), pattern="organ-pipe", **_MANY_IDS),
-    _bag("float32", "32768-ids", "mean", ids=(32768,), **_MANY_IDS),
+    _bag("float32", "32768-ids", "mean", ids=(32768,), live_only=True, **_MANY_IDS),
     _bag("float32", "short-sum", "sum", _LAST, unused=20, **_ONCE),
     _bag("float32", "short-mean", "mean", _LAST, unused=20, **_ONCE),
     _bag("float32", "short-max", "max", _LAST, unused=20, **_ONCE),

@@ -78,26 +78,21 @@ _SHORT: dict[str, Any] = {"steps": 5, "cycle": 5}
 _REPAIRED: dict[str, Any] = {"repair_max_counter": True, "evaluations": (6, 30)}
 _MIXED: dict[str, Any] = {"tables": ((9, 4), (40, 12), (7, 4)), "features": (0, 0, 1, 2)}
 _VARIABLE: dict[str, Any] = _MIXED | {"batch_sizes": ((2, 3), (0, 1), (4, 4), (5, 0))}
-_FIRST_AND_FIFTH = ((0,), (1,), (1,), (1,), (0,))
+_FIRST_AND_FIFTH = ((0, 1, 2, 3, 4), *[(1, 2, 3, 4, 5)] * 3, (0, 2, 3, 4, 5))
+_LIVE: dict[str, Any] = {"live_only": True}
 _GPU_ONLY = "only FBGEMM's GPU kernels apply it; derived from their source"
 _NO_BF16 = "FBGEMM has no bf16 on the CPU"
 
 TABLE_CASES = (
-    _rowwise("long", {}, pooling="mean", tables=((20, 68),), **_LONG),
-    _rowwise("special", {}, data="special"),
+    _rowwise("long", {}, **_LONG),
     _rowwise("tiny", {}, data="tiny"),
-    _rowwise("variable", {}, weighted=True, **_VARIABLE),
+    _rowwise("variable", {}, **_VARIABLE),
     _rowwise("mean", {}, "float16", pooling="mean", output_dtype="float16", max_gradient=0.3),
-    _rowwise("l2", _decay("l2"), features=(0, 0)),
-    _rowwise("l2", _decay("l2"), "float16", weighted=True),
+    _rowwise("l2", _decay("l2"), features=(0, 0), weighted=True),
     _rowwise("decouple", _decay("decouple"), pooling="none", lr_factor=0.97),
     _rowwise("counter-decouple", _counter("decouple", counter_halflife=3, adjustment_iter=9)),
     _rowwise("cowclip-l2", _cowclip("l2", counter_halflife=11), data="special"),
-    _rowwise("cowclip-decouple", _cowclip("decouple"), "float16"),
-    _rowwise(
-        "lr-increase", _tail_ids("tail_id_lr_increase", tail_id_threshold=2.0),
-        tables=((30, 20), (5, 20)), **_REPAIRED,
-    ),
+    _rowwise("lr-increase", _tail_ids("tail_id_lr_increase", tail_id_threshold=2.0), **_REPAIRED),
     _rowwise(
         "lr-decrease",
         _tail_ids("tail_id_lr_decrease", tail_id_threshold=0.1, tail_id_threshold_is_ratio=True),
@@ -105,22 +100,29 @@ TABLE_CASES = (
     ),
     _rowwise("counter-sgd", _tail_ids("counter_sgd", "l2", counter_halflife=20), **_REPAIRED),
     _rowwise("long", _counter("adagradw"), **_LONG),
-    _rowwise("large", _counter("adagradw"), tables=((300, 16),), batch=32, cycle=11, weighted=True),
-    _rowwise("halflife-2", _counter("adagradw", counter_halflife=-2, adjustment_ub=0.5), "float16"),
+    _rowwise("special", _counter("adagradw"), data="special"),
+    _rowwise("large", _counter("adagradw"), tables=((300, 16),), batch=32, cycle=11),
+    _rowwise("halflife-2", _counter("adagradw", counter_halflife=-2, adjustment_ub=0.5)),
     _rowwise("halflife0", _counter("adagradw", counter_halflife=0), evaluations=(0, 7, 8, 30)),
     _rowwise("halflife13", _counter("adagradw", counter_halflife=13, adjustment_iter=17)),
     _rowwise("steps-1-and-5", _counter("adagradw"), steps=5, lookups=_FIRST_AND_FIFTH),
-    _plain("sgd", "bad-ids", bounds_check="ignore", bad_ids=9, tables=((4, 8),), pooling="mean"),
-    _plain("sgd", "half-output", weighted=True, output_dtype="float16"),
-    _plain("adagrad", "clipped", max_gradient=0.3),
-    _plain("adagrad", "unpooled", "float16", pooling="none"),
+    _plain("sgd", "bad-ids", bounds_check="ignore", bad_ids=9, pooling="mean"),
+    _plain("adagrad", "plain"),
+    _rowwise("wide", {}, pooling="mean", tables=((20, 68),), data="special", **_LIVE),
+    _rowwise("variable-weighted", _counter("adagradw"), weighted=True, **_VARIABLE, **_LIVE),
+    _rowwise("l2", _decay("l2"), "float16", weighted=True, **_LIVE),
+    _rowwise("cowclip-decouple", _cowclip("decouple"), "float16", **_LIVE),
+    _rowwise("two-tables", _tail_ids("tail_id_lr_increase"), **_MIXED, **_REPAIRED, **_LIVE),
+    _plain("sgd", "half-output", weighted=True, output_dtype="float16", **_LIVE),
+    _plain("sgd", "clipped", "float16", max_gradient=0.3, **_LIVE),
+    _plain("adagrad", "unpooled", "float16", pooling="none", **_LIVE),
     # A reproducer for each defect.
     _rowwise("ignored-decay", _decay("decouple"), **_SHORT),
-    _rowwise("ignored-max-norm", {"max_norm": 1.0}, **_SHORT),
-    _rowwise("stale-max-counter", _tail_ids("tail_id_lr_increase"), steps=10, cycle=10),
-    _plain("sgd", "ignored-stochastic", "float16", stochastic_rounding=True, **_SHORT),
-    _plain("sgd", "weighted-mean", pooling="mean", weighted=True, **_SHORT),
-    _plain("adagrad", "split-table", tables=((9, 4), (9, 4)), features=(0, 1, 0), **_SHORT),
+    _rowwise("ignored-max-norm", {"max_norm": 1.0}, **_SHORT, **_LIVE),
+    _rowwise("stale-max-counter", _tail_ids("tail_id_lr_increase"), steps=10, **_LIVE),
+    _plain("sgd", "ignored-stochastic", "float16", stochastic_rounding=True, **_SHORT, **_LIVE),
+    _plain("sgd", "weighted-mean", pooling="mean", weighted=True, **_SHORT, **_LIVE),
+    _plain("adagrad", "split-table", tables=((9, 4),) * 2, features=(0, 1, 0), **_SHORT, **_LIVE),
     _rowwise("max-norm", {"max_norm": 1.0}, unverified=_GPU_ONLY),
     _rowwise("global-decay", _decay("decouple_global"), unverified=_GPU_ONLY),
     _plain("sgd", "cache-precision", "float16", unverified="only FBGEMM's GPU build has a cache"),

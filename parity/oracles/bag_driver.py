@@ -38,7 +38,7 @@ def dot_order() -> str:
     sums = []
     for dtype in (torch.float32, torch.float64):
         terms = torch.tensor(
-            [(-1) ** i * (1 + i * i % 7) / 3 ** (i % 5) for i in range(4099)], dtype=dtype
+            [(-1) ** i * (1 + i * i % 7) / 3 ** (i % 5) for i in range(203)], dtype=dtype
         )
         sums += [
             torch.dot(terms[shift:], terms.flip(0)[: -shift or None]).item() for shift in (0, 1)

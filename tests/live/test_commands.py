@@ -15,10 +15,12 @@ EXAMPLE = Path(__file__).parents[2] / "examples/recommender.py"
 
 def test_check_live_names_the_defects_of_the_installed_torch(capsys):
     broken = {
-        name: [HALF_DEFECTS[case.kernel]]
+        name: HALF_DEFECTS[case.kernel]
         for name, case in CASES.items()
         if BEFORE_THE_FIXES and case.kernel in HALF_DEFECTS and case.dtype.endswith("16")
     }
+    if BEFORE_THE_FIXES:
+        broken["torch/embedding_bag-float32-by-frequency"] = "bag-wrong-frequency"
     assert_expected_verdicts(*check_json(capsys, "--live"), DEFECTS | broken)
 
 

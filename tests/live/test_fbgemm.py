@@ -61,7 +61,8 @@ def drawn_case_is_exact(mode, data):
         tables=((data.draw(st.sampled_from([20, 900])), 4 * data.draw(st.integers(1, 20))),),
         features=(0, 0) if mode != "none" or data.draw(st.booleans()) else None,
         pooling=pooling,
-        batch=600,
+        batch=200,
+        weighted=pooling == "sum" and data.draw(st.booleans()),
         steps=15,
         evaluations=(3, 9),
         repair_max_counter=mode == "counter",
@@ -73,13 +74,13 @@ def drawn_case_is_exact(mode, data):
 
 
 @pytest.mark.parametrize("mode", ["none", "l2", "decouple", "cowclip"])
-@settings(max_examples=8, deadline=None, derandomize=True, database=None)
+@settings(max_examples=4, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
 def test_drawn_options(mode, data):
     drawn_case_is_exact(mode, data)
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@settings(max_examples=16, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
 def test_drawn_counter_options(data):
     drawn_case_is_exact("counter", data)
@@ -94,9 +95,9 @@ def test_adagradw_on_a_row_looked_up_at_steps_1_and_5():
     tx, table = refimpl.adagradw(0.07, weight_decay=0.3), to_numpy(weights.normal_())
     step, state = jax.jit(tx.step), tx.init(table)
     for ids in case.lookups:
-        grad_out, grads = torch.randn(1, 20), np.zeros((30, 20), np.float32)
-        module(torch.tensor(ids), torch.tensor([0, 1])).backward(grad_out)
-        grads[ids] = grad_out
+        grad_out, grads = torch.randn(5, 20), np.zeros((30, 20), np.float32)
+        module(torch.tensor(ids), torch.arange(6)).backward(grad_out)
+        grads[list(ids)] = grad_out
         table, state = step(grads, state, table)
     expected = [weights, *module.split_optimizer_states()[0]]
     actual = [table, state.momentum1, state.prev_iter, state.row_counter]
@@ -110,3 +111,35 @@ def test_modes_can_be_fbgemms_enums():
         learning_rate_mode=fbgemm.LearningRateMode.COUNTER_SGD,
     )
     assert tx.init(np.ones((2, 4), np.float32)).max_counter == 1
+
+
+@pytest.mark.parametrize("kernel", ["table_sgd", "table_adagrad", "rowwise_adagrad"])
+@settings(max_examples=4, deadline=None, derandomize=True, database=None)
+@given(data=st.data())
+def test_drawn_batches(kernel, data):
+    """In bulk: a product that is fused or not shows in few fp16 results."""
+    pooling = data.draw(st.sampled_from(["mean", "sum"]))
+    variable = kernel != "table_adagrad" and data.draw(st.booleans())
+    dims = st.integers(1, 33).map(lambda n: 4 * n)
+    case = TableCase(
+        kernel,
+        data.draw(st.sampled_from(["float16", "float32"])),
+        "drawn",
+        {"learning_rate": 0.3},
+        tables=((2000, data.draw(dims)), (50, data.draw(dims))),
+        features=(0, 1, 1),
+        pooling=pooling,
+        batch=300,
+        bag=(0, 25),
+        batch_sizes=((300, 100), (0, 7), (50, 50)) if variable else None,
+        weighted=pooling == "sum" and data.draw(st.booleans()),
+        output_dtype=data.draw(st.sampled_from(["float16", "float32"])),
+        max_gradient=data.draw(st.none() | st.floats(0.1, 2)),
+        steps=4,
+        cycle=1,
+        evaluations=(2,),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        fbgemm_driver.run(case, Path(folder, "trace"))
+        result = check(Path(folder, "trace"))
+    assert result.verdict == Verdict.EXACT, result

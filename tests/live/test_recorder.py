@@ -163,4 +163,5 @@ def test_two_lookups_before_one_backward_pass(tmp_path):
         for _ in range(3):
             a, b = (module(torch.randint(30, (9,)), offsets=torch.arange(10)) for _ in range(2))
             (a * b).sum().backward()
-    assert_exact(tmp_path / "t", range(6))
+    steps = assert_exact(tmp_path / "t", range(6))
+    assert ["output" in step.digests for step in steps] == [True, False] * 3
