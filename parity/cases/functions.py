@@ -65,7 +65,7 @@ _REGROUP = {
 
 FUNCTION_CASES = (
     *(case for dtype in _DTYPES for case in _in_every_dtype(dtype)),
-    _bag("float32", "weighted-padding", "sum", {"padding_idx": -1} | _LAST, weighted=True, live_only=True),
+    _bag("float32", "padding", "sum", {"padding_idx": -1} | _LAST, weighted=True, live_only=True),
     _bag("float32", "max", "max", {"padding_idx": 2}, data="special"),
     _bag("bfloat16", "max", "max", ids=(10, 15), live_only=True),
     _bag("bfloat16", "mean-2d", "mean", ids=(10, 15)),

@@ -84,8 +84,6 @@ def _check_modes(mode: str, by_frequency: bool, sparse: bool, scales: Any, order
         raise ValueError(f"per_sample_weights needs mode='sum', not {mode!r}")
     if mode == "max" and (by_frequency or sparse):
         raise ValueError("mode='max' takes neither scale_grad_by_freq nor sparse")
-    if by_frequency and sparse:
-        raise ValueError("scale_grad_by_freq needs sparse=False")
 
 
 def _checked_scales(scales: ArrayLike | None, indices: Array, table: Array) -> Array | None:
@@ -147,6 +145,8 @@ def _forward(
 
 def _backward(options: Options, saved: Any, grad: Array) -> tuple[Array, Array | None, None, None]:
     weight, bags, winners = saved
+    if options.scale_by_frequency and options.sparse:
+        raise ValueError("as in PyTorch, a gradient with scale_grad_by_freq needs sparse=False")
     if not (len(bags.ids) and grad.size):
         return jnp.zeros_like(weight), None, None, None
     with jax.enable_x64(True):

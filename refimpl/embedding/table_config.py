@@ -23,7 +23,7 @@ class TableState:
     Attributes:
         count: The number of steps, for schedules.
         iter: FBGEMM's `iter` at the last step.
-        weights, slots: For each dimension, the tables that have it, stacked in order.
+        weights, slots: For each dimension, the tables that have it, stacked in order and `packed`.
         shared: State that belongs to no row: `max_counter`, where it is used.
         dtype: The tables' own, which a wider `cache_precision` hides.
     """
@@ -34,6 +34,16 @@ class TableState:
     slots: tuple[Slots, ...]
     shared: Slots
     dtype: str = dataclasses.field(metadata={"static": True})
+
+
+def packed(x: Array) -> Array:
+    """bf16 as int16: XLA:CPU converts a whole bf16 array to f32 before it touches one row."""
+    return casts.to_bits(x) if x.dtype == jnp.bfloat16 else x
+
+
+def unpacked(x: Array) -> Array:
+    """The inverse of `packed`."""
+    return casts.from_bits(x, jnp.bfloat16) if x.dtype == jnp.int16 else x
 
 
 class Config(NamedTuple):
@@ -49,6 +59,7 @@ class Config(NamedTuple):
 
     def as_cached(self, rows: Array) -> Array:
         """Stored rows as the kernels see them."""
+        rows = unpacked(rows)
         if rows.dtype == self.row_dtype:
             return rows
         return casts.narrow(casts.widen(rows, True), self.row_dtype, keep_subnormals=True)

@@ -16,7 +16,7 @@ from refimpl.arith import SCALARS, Arithmetic, casts
 from refimpl.arith.fences import after
 from refimpl.embedding.duplicates import UNUSED, find_runs
 from refimpl.embedding.pooling import pool
-from refimpl.embedding.table_config import Config, TableState, bag_sizes
+from refimpl.embedding.table_config import Config, TableState, bag_sizes, packed, unpacked
 from refimpl.embedding.table_inputs import Lookups
 from refimpl.optim.rows import RowRule, Store
 from refimpl.optim.rowwise import RowwiseAdagrad
@@ -117,15 +117,16 @@ def _update_block(
         g = pool(ar, merge.gradients[block], merge.sources, starts, ends, scales=merge.scales)
 
         weights, slots = jax.tree.map(
-            lambda x: x.at[rows].get(mode="clip").reshape(size, -1), stored
+            lambda x: unpacked(x.at[rows].get(mode="clip")).reshape(size, -1), stored
         )
         store = _rounding(ar, config, key, numbers)
         new = rule.update_rows(ar, config.as_cached(weights), g, slots, scalars, store)
 
         def put(rows: Array, whole: Array, part: Array) -> Array:
-            if part.dtype != whole.dtype:
-                part = casts.narrow(casts.widen(part, True), whole.dtype, keep_subnormals=True)
-            return whole.at[rows].set(part.reshape(size, *whole.shape[1:]), mode="drop")
+            part = packed(part.reshape(size, *whole.shape[1:]))
+            if part.dtype != whole.dtype:  # Back from a narrower cache.
+                part = casts.promote_half(unpacked(part))
+            return whole.at[rows].set(part, mode="drop")
 
         table = put(rows, stored[0], new[0])
         return table, jax.tree.map(functools.partial(put, after(rows, table)), stored[1], new[1])

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refimpl.arith import casts
 from refimpl.embedding import ids, table_inputs, table_lookup, table_step
-from refimpl.embedding.table_config import Config, TableState
+from refimpl.embedding.table_config import Config, TableState, packed, unpacked
 from refimpl.embedding.table_layout import Batch, Layout
 from refimpl.embedding.table_rules import for_tables
 from refimpl.optim.fbgemm import choice
@@ -113,11 +113,13 @@ class TableBatchedEmbedding:
         slots = tuple({name: x for name, x in block.items() if x.ndim} for block in fresh)
         shared = {name: x for name, x in fresh[0].items() if not x.ndim}
         state = TableState(count, iteration, blocks, slots, shared, dtype.name)
-        return state if optimizer_state is None else self._restored(state, optimizer_state)
+        if optimizer_state is not None:
+            state = self._restored(state, optimizer_state)
+        return jax.tree.map(packed, state)
 
     def weights(self, state: TableState) -> list[Array]:
         """Each table, in the dtype that `init` was given."""
-        return [table.astype(state.dtype) for table in self._layout.unstack(state.weights)]
+        return [unpacked(x).astype(state.dtype) for x in self._layout.unstack(state.weights)]
 
     def optimizer_state(self, state: TableState) -> list[dict[str, Array]]:
         """Each table's state under FBGEMM's names, with the `count` and `iter` that all share."""
@@ -127,7 +129,7 @@ class TableBatchedEmbedding:
         }
         common = {"count": state.count, "iter": state.iter} | state.shared
         return [
-            {name: tables[table] for name, tables in by_name.items()} | common
+            {name: unpacked(tables[table]) for name, tables in by_name.items()} | common
             for table in range(len(self._layout.specs))
         ]
 
@@ -268,7 +270,7 @@ class TableBatchedEmbedding:
                 shapes = [jnp.shape(x[name]) if name in x else "absent" for x in (entry, wanted)]
                 if shapes[0] != shapes[1]:
                     raise ValueError(
-                        f"optimizer_state[{table}][{name!r}] is {shapes[0]}, and must be {shapes[1]}"
+                        f"optimizer_state[{table}][{name!r}] is {shapes[0]}, not {shapes[1]}"
                     )
 
         def restored(name: str, entry: Mapping[str, ArrayLike] = given[0]) -> Array:

@@ -52,10 +52,11 @@ def test_the_example_is_exact(tmp_path, capsys, source):
     ratings = tmp_path / "ratings.csv"
     lines = [f"{i % 13 + 1},{i * i % 101 + 7},{i % 10 / 2 + 0.5},{10**9 + i}" for i in range(500)]
     ratings.write_text("\n".join(["userId,movieId,rating,timestamp", *lines]))
+    (tmp_path / "movies.csv").write_text('movieId,title,genres\n7,"A, The",Drama|War\n8,B,War\n')
     command = [sys.executable, EXAMPLE, "--out", tmp_path / "run", "--steps", "20"]
     run = subprocess.run(command + [ratings] * (source == "file"), capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert ("generated" in run.stdout) == (source == "generated")
+    assert ("generated ratings" in run.stdout) == (source == "generated")
     status, results = check_json(capsys, tmp_path / "run")
     assert status == 0
     assert [(r["kernel"], r["verdict"], r["steps"]) for r in results] == [

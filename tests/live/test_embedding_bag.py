@@ -39,7 +39,8 @@ def test_pytorchs_own_samples(tmp_path):
         given |= {"weight": sample.input, "input": sample.args[0]}
         # A strided weight would take another path upstream; JAX has no strides.
         inputs = {name: x.detach().contiguous() for name, x in given.items() if x is not None}
-        inputs["grad_out"] = torch.randn_like(bag_driver.call(inputs, options)["output"])
+        if not (options.get("sparse") and options.get("scale_grad_by_freq")):
+            inputs["grad_out"] = torch.randn_like(bag_driver.call(inputs, options)["output"])
         case = BagCase("embedding_bag", "float32", "", options)
         write_calls(
             case, tmp_path / str(index), ORIGIN, [(inputs, bag_driver.call(inputs, options))]
