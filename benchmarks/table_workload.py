@@ -20,7 +20,10 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 def draw_batch(rows: int, dim: int, ids: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Bags of 0 to 40 ids. Zipf ids have the exponent 1.15, and are scattered over the table."""
     rng = np.random.default_rng(0)
-    offsets = np.cumsum([0, *rng.integers(0, 41, TABLES * BATCH)], dtype=np.int32)
+    lengths = rng.integers(0, 41, TABLES * BATCH)
+    if ids == "one long bag":
+        lengths[0] = 30_000
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
     indices = rng.integers(0, rows, offsets[-1])
     if ids == "zipf":
         indices = rng.permutation(rows)[rng.zipf(1.15, offsets[-1]) % rows]

@@ -69,6 +69,8 @@ def main() -> None:
             {f"{n} rows": Ours(n, dims[0], "adagradw", ids) for n in sizes}, rounds
         )
         print(dims[0], "adagradw", ids, timing, flush=True)
+    kinds = ("uniform", "one long bag")
+    print(side_by_side({ids: Ours(rows, dims[0], "adagradw", ids) for ids in kinds}, rounds))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,8 @@ def _backward(
 ) -> tuple[list[Array] | None]:
     if not grads:
         return (None,)
-    ar, sums = precision.portable(), {}
+    ar = precision.portable()
+    sums: dict[tuple[int, int], Array] = {}
     for group, grad in zip(plan, grads, strict=True):
         for place, piece in zip(group, _split(grad, [widths[i][j] for i, j in group]), strict=True):
             if place in sums:

@@ -55,7 +55,7 @@ class Layout:
 
     def unstack(self, stacked: Sequence[Array]) -> list[Array]:
         """The inverse of `stack`."""
-        arrays = {}
+        arrays: dict[int, Array] = {}
         for block, array in zip(self.blocks, stacked, strict=True):
             edges = np.cumsum([self.specs[table][0] for table in block[:-1]], dtype=int)
             arrays.update(zip(block, jnp.split(array, edges.tolist()), strict=True))
