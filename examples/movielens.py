@@ -25,7 +25,7 @@ class Data(NamedTuple):
 
 def read(ratings: Path, history: int) -> Data:
     """From a `ratings.csv` and, if there is one, the `movies.csv` beside it."""
-    rows = _read_csv(ratings, userId=int, movieId=int, rating=float, timestamp=int)
+    rows = _read_csv(ratings, userId=int, movieId=int, rating=_stars, timestamp=int)
     movies = ratings.with_name("movies.csv")
     if not movies.exists():
         print(f"no {movies}: the films have no genres")
@@ -43,12 +43,18 @@ def generate(history: int, count: int = 50_000) -> Data:
     return _numbered(list(zip(*columns, strict=True)), genres, history)
 
 
+def _stars(text: str) -> float:
+    if not 0 <= float(text) <= 5:
+        raise ValueError(f"{text} is no rating from 0 to 5")
+    return float(text)
+
+
 def _read_csv(path: Path, **columns: Callable[[str], Any]) -> list[Any]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.DictReader(file, restval="")
         try:
             if not columns.keys() <= set(reader.fieldnames or ()):
-                raise ValueError(f"expected the columns {','.join(columns)}")
+                raise ValueError(f"needs the columns {','.join(columns)}, has {reader.fieldnames}")
             rows = [[parse(row[name]) for name, parse in columns.items()] for row in reader]
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}, line {reader.line_num}: {error}") from None

@@ -96,7 +96,7 @@ def _remarks(result: Result, list_tensors: bool) -> Iterator[str]:
     if result.verdict == Verdict.EXACT and list_tensors:
         kinds = collections.Counter(name.rpartition("/")[2] for name in result.tensors)
         listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
-        yield f"exact at every step for all {len(result.tensors)} tensors: {listed}"
+        yield f"exact at every recorded step, in all {len(result.tensors)} tensors: {listed}"
 
 
 def _failure(mismatch: Mismatch) -> Iterator[str]:

@@ -130,3 +130,15 @@ def test_the_permute_gives_an_unused_feature_no_gradient():
 def test_bad_permutes(keys, lengths, groups, message):
     with pytest.raises(ValueError, match=message):
         refimpl.permute_multi_embedding([jnp.ones((1, 3))], keys, lengths, groups)
+
+
+def test_no_derivative_is_silently_zero():
+    def loss(weight):
+        return jax.checkpoint(lambda w: refimpl.embedding_bag([[0, 1]], w, mode="sum").sum() ** 2)(
+            weight
+        )
+
+    assert jax.grad(loss)(ROWS).ravel().tolist() == [12, 12, 0]
+    with pytest.raises(TypeError, match="only once"):
+        jax.grad(lambda weight: jax.grad(loss)(weight).sum())(ROWS)
+    assert jax.grad(lambda w: refimpl.embedding_renorm(w, [0, 1], 2.0).sum())(ROWS).sum() == 3

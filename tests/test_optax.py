@@ -126,3 +126,25 @@ def test_a_transform_is_a_pair_that_can_be_copied():
     init, update = tx
     assert update(1.0, init(1.0), 1.0, value=3.0)[0] == -0.5
     assert tx.step(1.0, init(1.0), 1.0)[0] == 0.5
+
+
+def test_a_chain_of_one():
+    assert_same_bits(
+        run_steps(refimpl.chain(refimpl.adam()), PARAMS, [GRADS])[0],
+        run_steps(refimpl.adam(), PARAMS, [GRADS])[0],
+    )
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        refimpl.chain(optax.trace(0.9), refimpl.sgd()),
+        refimpl.partition({0: refimpl.sgd(), 1: optax.sgd(0.1, 0.9)}, {"a": 0, "b": 1}),
+    ],
+)
+def test_loss_scaling_with_plain_optax_members(tx):
+    with pytest.raises(ValueError, match="divide them first"):
+        run_steps(tx, PARAMS, [GRADS], grad_scale=1024.0)
+    params, state = run_steps(tx, PARAMS, [jax.tree.map(lambda g: g * np.inf, GRADS)], found_inf=1)
+    assert_same_bits(params, PARAMS)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))

@@ -16,7 +16,7 @@ from parity.trace.reader import open_trace
 from tests.helpers import assert_same_bits, random
 from tests.test_rowwise import double_model
 
-SPECS, FEATURES = [(40, 8), (9, 4), (30, 8)], [2, 0, 1, 0]
+SPECS, FEATURES = [(40, 8), (9, 3), (30, 8)], [2, 0, 1, 0]
 
 
 def draw_batch(seed, bags, weighted=False):
@@ -83,7 +83,7 @@ def test_padding_jit_and_the_formulation_change_no_bit(dtype):
         pooling="mean",
     )
     state = tbe.init([random(i, spec, dtype) for i, spec in enumerate(SPECS)])
-    (ids, offsets, scales), grad_out = draw_batch(3, 4 * 25, weighted=True), random(4, (25, 28))
+    (ids, offsets, scales), grad_out = draw_batch(3, 4 * 25, weighted=True), random(4, (25, 27))
     key = jax.random.key(0)
     data_parallel = train(tbe, state, (ids, offsets, scales), grad_out, key=key)
     # A capacity this large takes the loops for a CPU.
@@ -325,6 +325,12 @@ TBE = refimpl.TableBatchedEmbedding
         (
             lambda t, s: jax.jit(lambda n: t.lookup(s, [0], [0, 1, 1], None, n))([[1], [1]]),
             "static",
+        ),
+        (
+            lambda t, s: jax.grad(lambda g: t.step(s, g, [0], [0, 1, 1]).weights[0].sum())(
+                jnp.ones((1, 2))
+            ),
+            "not differentiable",
         ),
         (lambda t, s: t.step(s, jnp.ones((2, 2)), [0], [0, 1, 1]), "the output's shape"),
         (lambda t, s: t.step(s, jnp.ones((1, 2)), [0], [0, 1, 1], lr=1), "step got lr="),

@@ -5,6 +5,7 @@ import atexit
 import operator
 import os
 import platform
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
@@ -48,6 +49,8 @@ class Recorder(abc.ABC):
 
     def close(self) -> None:
         """Detach, and finish the trace."""
+        if not self._is_open:
+            return
         atexit.unregister(self.close)
         self._is_open = False
         while self._hooks:
@@ -56,6 +59,9 @@ class Recorder(abc.ABC):
         if last and not last.after and self._digests(state := self._state()) == self._left:
             last.after = frozen(state)
         self._writer.close()
+        if last is None or self._final not in (None, last.number):
+            message = f"the recording ended after {self._number} steps, short of those chosen"
+            warnings.warn(message if last else "the recording ended without a step", stacklevel=2)
 
     def __enter__(self) -> Self:
         return self

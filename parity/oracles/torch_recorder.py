@@ -82,6 +82,9 @@ class OptimizerRecorder(Recorder):
             values = {key: group[key] for key in _SCALARS if key in reads}
             if "amsgrad" in reads:
                 values["beta1"], values["beta2"] = group["betas"]
+            if self._kernel == "adagrad":
+                key = "initial_accumulator_value"
+                values[key] = self._source.defaults[key]
             scalars |= {f"{index}/{key}": float(value) for key, value in values.items()}
             groups.append(
                 {key: bool(group[key]) for key in _FLAGS if key in reads} | {"params": {}}
@@ -106,7 +109,8 @@ class OptimizerRecorder(Recorder):
                 while name in taken:
                     name += "'"
                 taken.add(name)
-                yield index, name, param
+                if param.is_floating_point() or param.grad is not None:
+                    yield index, name, param
 
     def _require_fused(self) -> None:
         if not all(group.get("fused") for group in self._source.param_groups):

@@ -10,6 +10,8 @@ VERSION = 1
 VERSION_KEY = "parity_trace"
 SUFFIX = ".safetensors"
 PART_PATTERN = "part-[0-9]*" + SUFFIX
+# Marks a folder whose first part is not written yet.
+STARTED = ".recording"
 NO_INPUT = -1
 NO_DIGEST = 0
 

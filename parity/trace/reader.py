@@ -102,6 +102,8 @@ def find_traces(path: Path) -> list[Path]:
 def open_trace(path: Path) -> Trace:
     """Read the headers, and make sure that no part is missing or from another run."""
     parts = [_read_part(file) for file in (_parts_in(path) if path.is_dir() else [path])]
+    if not parts:
+        raise InputError(f"{path}: the recording has no steps, or has not finished")
     for index, part in enumerate(parts):
         if part.header["part"] != index:
             raise InputError(f"{path}: truncated trace: {fmt.part_name(index)} is missing")
@@ -120,7 +122,7 @@ def _parts_in(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    if _parts_in(folder):
+    if _parts_in(folder) or (folder / fmt.STARTED).exists():
         yield folder
         return
     for entry in sorted(folder.iterdir()):

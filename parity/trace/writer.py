@@ -50,6 +50,7 @@ class TraceWriter:
         self._header = {"kernel": kernel, "provenance": provenance}
         if self._is_folder:
             self._header["run"] = uuid.uuid4().hex
+            (path / fmt.STARTED).touch()
         self._part, self._bytes = 0, 0
         self._options: Options = {}
         self._steps: list[Step[torch.Tensor]] = []
@@ -95,6 +96,8 @@ class TraceWriter:
             unfinished.replace(target)
         finally:
             unfinished.unlink(missing_ok=True)
+        if self._is_folder:
+            (self._path / fmt.STARTED).unlink(missing_ok=True)
         self._part, self._bytes, self._steps = self._part + 1, 0, []
 
 

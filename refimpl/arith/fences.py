@@ -1,5 +1,8 @@
 """Identities that XLA cannot see through, and so cannot rewrite across."""
 
+from typing import Any, NoReturn
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -24,3 +27,17 @@ def after(index: Array, earlier: Array) -> Array:
     XLA copies a whole array before writing to it, unless every read comes first by its data.
     """
     return index + (jnp.sign(earlier[(0,) * earlier.ndim]) > 1)
+
+
+@jax.custom_jvp
+def no_derivative(tree: Any) -> Any:
+    """Refuse to be differentiated: bit operations would silently give a derivative of zero."""
+    return tree
+
+
+@no_derivative.defjvp
+def _refuse_derivative(*_: Any) -> NoReturn:
+    raise TypeError(
+        "refimpl's optimizer steps are not differentiable, and its embeddings only once; "
+        "pass the inputs through jax.lax.stop_gradient"
+    )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from refimpl.arith.fences import no_derivative
 from refimpl.embedding import bag_kernels, ids, introsort
 from refimpl.embedding.bag_kernels import Bags, Options
 from refimpl.embedding.pooling import SKIP
@@ -134,6 +135,7 @@ def _checked_bounds(rows: int, indices: Array, bounds: Array) -> tuple[Array, Ar
 def _forward(
     options: Options, weight: Array, scales: Array | None, indices: Array, bounds: Array
 ) -> tuple[Array, Any]:
+    weight, scales = no_derivative((weight, scales))
     is_bad, bounds, in_use = _checked_bounds(len(weight), indices, bounds)
     if options.renorm:
         weight = renorm(weight, in_use, *options.renorm, options.precision)
@@ -144,7 +146,7 @@ def _forward(
 
 
 def _backward(options: Options, saved: Any, grad: Array) -> tuple[Array, Array | None, None, None]:
-    weight, bags, winners = saved
+    (weight, bags, winners), grad = saved, no_derivative(grad)
     if options.scale_by_frequency and options.sparse:
         raise ValueError("as in PyTorch, a gradient with scale_grad_by_freq needs sparse=False")
     if not (len(bags.ids) and grad.size):

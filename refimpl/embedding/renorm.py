@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,9 +50,24 @@ def checked_weight(weight: ArrayLike) -> Array:
     return table
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
 def renorm(weight: Array, rows: Array, max_norm: float, p: float, precision: Precision) -> Array:
-    """Ids outside the table change nothing."""
+    """Ids outside the table change nothing. As in PyTorch, gradients pass straight through."""
+    return _shortened(weight, rows, max_norm, p, precision)
+
+
+@renorm.defjvp
+def _straight_through(
+    max_norm: float, p: float, precision: Precision, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    weight, rows = primals
+    return renorm(weight, rows, max_norm, p, precision), tangents[0]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _shortened(
+    weight: Array, rows: Array, max_norm: float, p: float, precision: Precision
+) -> Array:
     with jax.enable_x64(True):
         ar, d, old = precision.portable(), SCALARS, weight.at[rows].get(mode="clip")
         w = ar.load(old)

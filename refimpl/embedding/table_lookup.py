@@ -9,6 +9,7 @@ from jax import Array
 
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic
+from refimpl.arith.fences import no_derivative
 from refimpl.arith.loops import in_order
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
@@ -104,7 +105,7 @@ def _scale_gradient(
 
 def _forward(config: Config, *arguments: Any) -> tuple[Array, Any]:
     with jax.enable_x64(True):
-        return _output(config, *arguments), arguments
+        return _output(config, *no_derivative(arguments)), arguments
 
 
 def _backward(config: Config, saved: Any, grad_out: Array) -> tuple[None, None, None, Array | None]:
@@ -112,7 +113,12 @@ def _backward(config: Config, saved: Any, grad_out: Array) -> tuple[None, None, 
     if scales is None or not (len(scales) and grad_out.size):
         return None, None, None, None
     with jax.enable_x64(True):
-        return None, None, None, _scale_gradient(config, blocks, lookups, scales, grad_out)
+        return (
+            None,
+            None,
+            None,
+            _scale_gradient(config, blocks, lookups, scales, no_derivative(grad_out)),
+        )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, casts
-from refimpl.arith.fences import after
+from refimpl.arith.fences import after, no_derivative
 from refimpl.embedding.duplicates import UNUSED, find_runs
 from refimpl.embedding.pooling import pool
 from refimpl.embedding.table_config import Config, TableState, bag_sizes, packed, unpacked
@@ -43,6 +43,7 @@ class Merge(NamedTuple):
 @functools.partial(jax.jit, static_argnums=0)
 def plan_merge(config: Config, lookups: Lookups, grad_out: Array, scales: Array | None) -> Merge:
     """Sort the batch by row, so that duplicates are added in input order."""
+    grad_out, scales = no_derivative((grad_out, scales))
     gradients, sources = config.gradient_rows(grad_out, lookups)
     if config.pooling == "mean":
         share = SCALARS.div(SCALARS.load(1.0), bag_sizes(lookups))
@@ -68,6 +69,7 @@ def step(
     iteration: Array | None,
 ) -> TableState:
     """The state after one step. A batch that is refused changes nothing."""
+    state, hyper = no_derivative((state, hyper))
     iteration = optax.safe_increment(state.iter) if iteration is None else iteration
     scalars = rule.scalars(hyper | rule.shared(list(state.slots)), iteration, state.iter)
     advanced = (

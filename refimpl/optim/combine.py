@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from refimpl.optim.transform import Transform
+from refimpl.optim.transform import Transform, scalar
 
 
 def chain(*transforms: optax.GradientTransformation) -> Transform:
@@ -24,12 +24,15 @@ def chain(*transforms: optax.GradientTransformation) -> Transform:
             "change its exact step; otherwise use optax.chain"
         )
     *front, last = transforms
-    whole, before = optax.chain(*transforms), optax.chain(*front)
+    whole = optax.chain(*transforms)
 
     def step(grads: Any, state: Any, params: Any, **per_step: Any) -> tuple[Any, Any]:
-        grads, front_state = before.update(grads, state[:-1], params, **per_step)
-        params, last_state = _step(last, grads, state[-1], params, per_step)
-        return params, (*front_state, last_state)
+        states = []
+        for transform, inner in zip(front, state[:-1], strict=True):
+            grads, inner = _update(transform, grads, inner, params, per_step)
+            states.append(inner)
+        params, inner = _step(last, grads, state[-1], params, per_step)
+        return params, (*states, inner)
 
     return Transform(whole.init, whole.update, step, _keywords(transforms))
 
@@ -84,9 +87,30 @@ def _step(
         return transform.step(
             grads, state, params, **{k: per_step[k] for k in known & per_step.keys()}
         )
-    transform = optax.with_extra_args_support(transform)
-    updates, state = transform.update(grads, state, params, **per_step)
-    return optax.apply_updates(params, updates), state
+    updates, state = _update(transform, grads, state, params, per_step)
+    return _unless_inf(per_step, optax.apply_updates(params, updates), params), state
+
+
+def _update(
+    transform: optax.GradientTransformation,
+    grads: Any,
+    state: Any,
+    params: Any,
+    per_step: dict[str, Any],
+) -> tuple[Any, Any]:
+    """The turn of a transform that knows nothing of loss scaling."""
+    if per_step.get("grad_scale") is not None:
+        raise ValueError(
+            "grad_scale would hand scaled gradients to an Optax transform: divide them first, "
+            "as GradScaler.unscale_ does"
+        )
+    updates, new = optax.with_extra_args_support(transform).update(grads, state, params, **per_step)
+    return updates, _unless_inf(per_step, new, state)
+
+
+def _unless_inf(per_step: dict[str, Any], new: Any, old: Any) -> Any:
+    found_inf = scalar("found_inf", per_step.get("found_inf"), bool)
+    return new if found_inf is None else optax.tree.where(found_inf, old, new)
 
 
 def _keywords(transforms: tuple[optax.GradientTransformation, ...]) -> frozenset[str] | None:

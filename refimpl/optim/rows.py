@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.experimental import checkify
 
 from refimpl.arith import SCALARS, Arithmetic, casts
 from refimpl.arith.loops import in_order
@@ -115,6 +116,10 @@ def row_mask(name: str, rows: Any, param: Array) -> Array | None:
                 f"rows of {name} holds the id {outside[0]}, but there are {count} rows"
             )
         rows = ids.astype(np.int32)
+    else:
+        checkify.debug_check(
+            ((rows >= 0) & (rows < count)).all(), "rows holds an id outside its table"
+        )
     return jnp.zeros(count, bool).at[rows].set(True, mode="drop", wrap_negative_indices=False)
 
 

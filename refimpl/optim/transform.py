@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from refimpl import arith
 from refimpl.arith import casts
-from refimpl.arith.fences import fence
+from refimpl.arith.fences import fence, no_derivative
 from refimpl.optim import hyper
 from refimpl.optim.leaves import Leaves
 from refimpl.optim.rows import row_mask
@@ -192,7 +192,6 @@ class Adapter:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _step_leaf(
     rule: Rule,
     precision: arith.Precision,
@@ -203,6 +202,7 @@ def _step_leaf(
     enabled: Array | None,
     iteration: Array | None,
 ) -> tuple[tuple[Array, Slots], Array]:
+    stored, inputs = no_derivative((stored, inputs))
     step = optax.safe_increment(before) if iteration is None else iteration
     counted = jnp.logical_and(rule.counts(inputs.scalars), True if enabled is None else enabled)
     if stored[0].size:
@@ -210,12 +210,6 @@ def _step_leaf(
         kernel = functools.partial(rule.apply, layout=layout)
         stored = arith.run(kernel, precision, stored, inputs, witness=before, enabled=enabled)
     return stored, jnp.where(counted, step, before)
-
-
-@_step_leaf.__wrapped__.defjvp  # type: ignore[attr-defined]
-def _refuse_derivative(*_: Any) -> NoReturn:
-    # Bit operations have a derivative of zero, which would give a wrong one silently.
-    raise TypeError("refimpl's optimizers are not differentiable, nor are the fused originals")
 
 
 @functools.partial(jax.jit, static_argnums=2)

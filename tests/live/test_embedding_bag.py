@@ -6,14 +6,15 @@ import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
+import refimpl
 from parity.builds import has_another_dot
 from parity.cases.functions import BagCase
 from parity.oracles import bag_driver
 from parity.oracles.calls import write_calls
 from parity.verdict import Verdict
 from refimpl.embedding import introsort
-from tests.helpers import DTYPES
-from tests.live.helpers import check
+from tests.helpers import DTYPES, assert_same_bits
+from tests.live.helpers import check, to_numpy
 from tests.live.test_torch import BEFORE_THE_FIXES
 
 ORIGIN = {"dot_order": bag_driver.dot_order()}
@@ -92,3 +93,16 @@ def test_the_organ_pipe_reaches_the_heapsort(monkeypatch):
     monkeypatch.setattr(introsort, "_heapsort", lambda keys, order, first, size: order)
     without = jax.jit(lambda keys: introsort.shuffle.__wrapped__(keys))(keys)
     assert (whole != without).any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("norm_type", [1.0, 2.0, float("inf")])
+def test_renorm(dtype, norm_type):
+    """Each dimension leaves another tail."""
+    torch.manual_seed(0)
+    for dim in (3, 14, 29, 70) if norm_type == 2 else (29,):
+        weight, ids = torch.randn(3000, dim).to(getattr(torch, dtype)), torch.arange(1, 3000)
+        with jax.enable_x64(dtype == "float64"):
+            actual = refimpl.embedding_renorm(to_numpy(weight), ids.numpy(), 1.1, norm_type)
+        torch.embedding_renorm_(weight, ids, 1.1, norm_type)
+        assert_same_bits(actual, to_numpy(weight))

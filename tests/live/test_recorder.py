@@ -7,6 +7,7 @@ import torch
 
 import parity
 from parity.cases.tables import TableCase
+from parity.cli import main
 from parity.errors import InputError
 from parity.oracles.fbgemm_driver import build_module
 from parity.trace.reader import open_trace
@@ -165,3 +166,27 @@ def test_two_lookups_before_one_backward_pass(tmp_path):
             (a * b).sum().backward()
     steps = assert_exact(tmp_path / "t", range(6))
     assert ["output" in step.digests for step in steps] == [True, False] * 3
+
+
+def test_lazy_adagrad_state_and_frozen_integers(tmp_path, model):
+    frozen = torch.zeros(3, dtype=torch.int64)
+    optimizer = torch.optim.Adagrad(
+        [model.weight, frozen], initial_accumulator_value=0.1, fused=True
+    )
+    parity.record(optimizer, tmp_path / "t", steps=4)
+    train(model, optimizer, 2)
+    optimizer.add_param_group({"params": [model.bias]})
+    train(model, optimizer, 2)
+    assert_exact(tmp_path / "t", range(4))
+
+
+def test_a_short_or_empty_recording_does_not_pass_silently(tmp_path, model, capsys):
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    short = parity.record(optimizer, tmp_path / "short", steps=200)
+    empty = parity.record(optimizer, tmp_path / "empty", steps=[100])
+    train(model, optimizer, 2)
+    for recorder, message in ((short, "after 2 steps"), (empty, "without a step")):
+        with pytest.warns(UserWarning, match=message):
+            recorder.close()
+    assert main(["check", str(tmp_path)]) == 2
+    assert "empty: the recording has no steps" in capsys.readouterr().err
