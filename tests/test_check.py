@@ -87,7 +87,7 @@ def test_an_eps_moved_under_the_root_is_caught(mutate, capsys):
 
 def test_a_known_defect_does_not_excuse_another_difference(tmp_path, capsys):
     golden = GOLDEN / "fbgemm/rowwise_adagrad-float32-ignored-decay.safetensors"
-    trace = edited_copy(golden, tmp_path / "t.safetensors", flip("after/7/0/weights", (0, 0)))
+    trace = edited_copy(golden, tmp_path / "t.safetensors", flip("after/3/0/weights", (0, 0)))
     status, (result,) = check_json(capsys, trace)
     assert (status, result["verdict"]) == (1, "FAIL")
 

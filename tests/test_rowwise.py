@@ -33,7 +33,7 @@ def test_traced_ids_outside_the_table_mark_no_row():
     tx, table = refimpl.adagradw(), jnp.ones((3, 4))
     _, state = run_steps(tx, table, [table], rows=jnp.array([-1, 1, 3]))
     assert state.row_counter.tolist() == [0, 1, 0]
-    error, _ = checkify.checkify(tx.step)(table, state, table, rows=jnp.array([3]))
+    error, _ = checkify.checkify(jax.jit(tx.step))(table, state, table, rows=jnp.array([3]))
     assert "outside its table" in error.get()
 
 

@@ -54,7 +54,7 @@ def _in_every_dtype(dtype: str) -> Iterator[BagCase]:
 
 
 _ONCE: dict[str, Any] = {"steps": 1, "cycle": 1}
-_MANY_IDS: dict[str, Any] = {"shape": (2048, 1), "bags": 300} | _ONCE
+_MANY_IDS: dict[str, Any] = {"shape": (2048, 1), "bags": 300, "live_only": True} | _ONCE
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
 _LAST = {"include_last_offset": True}
 _REGROUP = {
@@ -72,7 +72,7 @@ FUNCTION_CASES = (
     _bag("float32", "by-frequency", "mean", {"scale_grad_by_freq": True}),
     _bag("float32", "sparse", "mean", {"sparse": True}),
     _bag("float32", "32767-ids", "sum", ids=(32767,), pattern="organ-pipe", **_MANY_IDS),
-    _bag("float32", "32768-ids", "mean", ids=(32768,), live_only=True, **_MANY_IDS),
+    _bag("float32", "32768-ids", "mean", ids=(32768,), **_MANY_IDS),
     _bag("float32", "short-sum", "sum", _LAST, unused=20, **_ONCE),
     _bag("float32", "short-mean", "mean", _LAST, unused=20, **_ONCE),
     _bag("float32", "short-max", "max", _LAST, unused=20, **_ONCE),

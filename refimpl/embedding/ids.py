@@ -13,6 +13,8 @@ from refimpl.arith.casts import select_bits
 from refimpl.arith.loops import running_count
 
 LARGEST = 2**31 - 1
+# Up to here, comparing each position with every offset beats a scatter and a running count.
+_FEW_SEGMENTS = 16
 
 
 def as_int32(name: str, values: Any) -> Array:
@@ -73,5 +75,9 @@ def require(bad: Array, values: Array, problem: str) -> None:
 
 def segment_of_each(offsets: Array, count: int) -> Array:
     """For each of `count` positions, the segment that it falls in. Past the last, one more."""
+    if len(offsets) <= _FEW_SEGMENTS:
+        positions = jnp.arange(count, dtype=jnp.int32)
+        passed = (positions >= offsets[i] for i in range(1, len(offsets)))
+        return sum(passed, jnp.zeros(count, jnp.int32))
     steps = jnp.zeros(count, jnp.int32).at[offsets[1:]].add(1, mode="drop")
     return running_count(steps)
