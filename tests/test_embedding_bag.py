@@ -142,3 +142,20 @@ def test_no_derivative_is_silently_zero():
     with pytest.raises(TypeError, match="only once"):
         jax.grad(lambda weight: jax.grad(loss)(weight).sum())(ROWS)
     assert jax.grad(lambda w: refimpl.embedding_renorm(w, [0, 1], 2.0).sum())(ROWS).sum() == 3
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("kind", ["special", "tiny"])
+def test_hardware_and_portable_arithmetic_agree(kind, weighted):
+    """Bags of one show whether the first term was really added to +0."""
+    rng, weight = np.random.default_rng(3), random(4, (600, 8), kind=kind)
+    offsets = np.cumsum([0, *rng.choice([1, 1, 2, 20], 199)])
+    ids, grad_out = rng.integers(0, 600, offsets[-1] + 1), random(5, (200, 8), kind=kind)
+    scales = random(6, len(ids), kind="special") if weighted else None
+
+    def run(weight, grad_out):
+        options = {"mode": "sum", "per_sample_weights": scales, "gradient_order": "input"}
+        return with_gradient(grad_out, weight, ids, offsets, **options)
+
+    portable = jax.vmap(run)(weight[None], grad_out[None])
+    assert_same_bits(run(weight, grad_out), jax.tree.map(lambda x: x[0], portable))

@@ -30,9 +30,10 @@ def pool(
         may_skip: Whether `picks` holds any `SKIP`.
         prepare: Changes a stored row before it is used.
     """
-    zero = ar.load(jnp.zeros(source.shape[1], jnp.float32))
-    if not (len(picks) and len(source)):
-        return jnp.broadcast_to(zero, (len(starts), len(zero)))
+    if not (len(picks) and len(source) and len(starts)):
+        return ar.load(jnp.zeros((len(starts), source.shape[1]), jnp.float32))
+    # XLA would drop the addition of a constant zero, and so keep a -0 or a subnormal.
+    zero = ar.load(jnp.full(source.shape[1], jnp.minimum(starts[0], 0), jnp.float32))
 
     def add_row(total: Array, position: Array) -> Array:
         pick = at(picks, position)
