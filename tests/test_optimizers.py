@@ -49,7 +49,12 @@ def test_fp16_adam_keeps_its_eps():
 @pytest.mark.parametrize(
     "context", ["eager", "scan", "vmap", "constants", "x64", "shard_map", "export"]
 )
-def test_the_context_changes_no_bit(context, size):
+def test_the_context_changes_no_bit(request, context, size):
+    if (context, size) == ("export", LARGE) and jax.__version__ == "0.12.1":
+        reason = "this JAX cannot serialise lax.fma"
+        request.applymarker(
+            pytest.mark.xfail(reason=reason, raises=jax.errors.JaxRuntimeError, strict=True)
+        )
     tx, params, gradients = DENSE["adamw"](), random(0, size), random(1, (3, size))
     expected = run_steps(tx, params, gradients)
 
