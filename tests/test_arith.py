@@ -112,6 +112,14 @@ def test_neighbouring_operations_do_not_merge(x64, dtype, size):
     assert_same_bits(surrounded(np.int32(0), a, b, c), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_jax_with_neither_lax_fma_nor_proven_contraction(x64, monkeypatch, dtype):
+    monkeypatch.setattr(native, "_FMA", "emulation")
+    operands, expected = reference(dtype, False)
+    actual = jax.jit(functools.partial(compute, dtype, False))(np.int32(0), operands)
+    assert_same_bits(actual, expected)
+
+
 def test_the_operands_catch_an_fma_through_plain_doubles():
     (a, b, c), expected = reference("float32", True)
     with np.errstate(all="ignore"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,6 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 from refimpl.arith import casts
 from refimpl.arith.base import Arithmetic
 from refimpl.arith.fences import fence, tie
+from refimpl.arith.flushing import Flushing
+
+# Contraction is relied on only where the goldens have proven it.
+_WITHOUT_LAX_FMA = "contraction" if jax.__version__ == "0.10.2" else "emulation"
+_FMA = "instruction" if hasattr(lax, "fma") else _WITHOUT_LAX_FMA
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +39,10 @@ class Native(Arithmetic):
         return fence(a * b)
 
     def fma(self, a: Array, b: Array, c: Array) -> Array:
-        if hasattr(lax, "fma"):
-            return lax.fma(*jnp.broadcast_arrays(a, b, c))
+        if _FMA == "instruction":
+            return getattr(lax, "fma")(*jnp.broadcast_arrays(a, b, c))  # noqa: B009
+        if _FMA == "emulation":
+            return Flushing(self.dtype).fma(*map(casts.flush, (a, b, c)))
         # The one unfenced product, which LLVM contracts with the sum.
         return a * b + c
 
