@@ -1,6 +1,8 @@
 """Checks of the arguments that several kernels take."""
 
+import contextlib
 import enum
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +11,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from refimpl.arith.casts import FLOATS
+
+
+@contextlib.contextmanager
+def chex_errors(context: str) -> Iterator[None]:
+    """Turns a failed chex assertion into a `ValueError` that begins with `context`."""
+    try:
+        yield
+    except AssertionError as error:
+        cause = str(error).partition(" failed: ")[2] or str(error)
+        raise ValueError(f"{context}: {cause}") from None
 
 
 def float_array(name: str, leaf: Any) -> Array:

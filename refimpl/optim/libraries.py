@@ -5,17 +5,18 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import SCALARS, Arithmetic, Precision, libm, nvidia
-from refimpl.match import Match
+from refimpl.builds import Build, build_of
 
 SINGLE = Precision(np.dtype(np.float32)).portable()
 
 
-def power(match: Match, ar: Arithmetic, base: Array, exponent: Array) -> Array:
+def power(build: Build | str, ar: Arithmetic, base: Array, exponent: Array) -> Array:
     """`pow` in double precision, `powf` otherwise. For ROCm's, this is the nearest float."""
-    if match == Match.CPU:
+    library = (build_of(build) if isinstance(build, str) else build).math_library
+    if library == "glibc":
         return libm.power(ar, base, exponent)
     base, exponent = ar.double(base), ar.double(exponent)
-    if match == Match.ROCM:
+    if library == "nearest":
         return ar.load(libm.power(SCALARS, base, exponent))
     if ar.dtype == jnp.float64:
         return ar.load(nvidia.pow(base, exponent))

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import Arithmetic
+from refimpl.builds import Build, build_of
 from refimpl.match import Match
 from refimpl.optim.shards import Shard
 
@@ -67,6 +68,11 @@ class Rule(abc.ABC):
 
     absent_if_zero: ClassVar[frozenset[str]] = frozenset({"weight_decay"})
     """Hyperparameters that are left out of the program when they are 0 for good."""
+
+    @property
+    def build(self) -> Build:
+        """The record of `match`."""
+        return build_of(self.match)
 
     @property
     def can_bundle(self) -> bool:

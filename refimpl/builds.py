@@ -1,0 +1,55 @@
+"""The facts in which upstream's builds differ: one record for each `match`."""
+
+import dataclasses
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Build:
+    """What a kernel must know of the build whose bits it gives. The defaults are the CPU's."""
+
+    name: str
+    """The option `match`. A name without a release stands for torch 2.14.1 and FBGEMM 1.8.0."""
+
+    on_gpu: bool = False
+
+    warp_size: int = 32
+
+    math_library: Literal["glibc", "libdevice", "nearest"] = "glibc"
+    """Whose `pow` the kernels call. ROCm's is taken to give the nearest float."""
+
+    hyperparameters_in_double: bool = False
+    """Whether fused Adam and SGD compute in doubles wherever a hyperparameter takes part."""
+
+    contracts_unevenly: bool = False
+    """Whether the compiler made other FMAs for some of the four elements that a thread takes."""
+
+    has_unfused_rules: bool = True
+    """Whether `fused=False` is reproduced."""
+
+    has_fused_adagrad: bool = True
+
+    def __repr__(self) -> str:
+        return f"Build({self.name!r})"
+
+
+CPU = Build(name="cpu")
+CUDA = Build(name="cuda", on_gpu=True, math_library="libdevice", contracts_unevenly=True)
+CUDA_2_10 = dataclasses.replace(
+    CUDA,
+    name="cuda-2.10",
+    hyperparameters_in_double=True,
+    contracts_unevenly=False,
+    has_unfused_rules=False,
+    has_fused_adagrad=False,
+)
+ROCM = Build(name="rocm", on_gpu=True, warp_size=64, math_library="nearest")
+
+BUILDS = {build.name: build for build in (CPU, CUDA, CUDA_2_10, ROCM)}
+
+
+def build_of(match: str) -> Build:
+    """The meaning of the option `match`."""
+    if not isinstance(match, str) or match not in BUILDS:
+        raise ValueError(f"match must be one of {', '.join(map(repr, BUILDS))}; got {match!r}")
+    return BUILDS[match]
