@@ -40,6 +40,7 @@ def _check(name: str, trace: Trace) -> Result:
     dtypes = _distinct(map(family.dtypes, trace.parts))
     apart = uncovered(first.provenance)
     notes = [f"recorded on a build that no match covers: {', '.join(apart)}"] if apart else []
+    notes += [f"the recording stopped early: {trace.stopped}"] if trace.stopped else []
     result = functools.partial(
         Result,
         name,
@@ -50,6 +51,7 @@ def _check(name: str, trace: Trace) -> Result:
         tensors=_distinct(part.header["columns"]["digests"] for part in trace.parts),
         notes=notes,
         provenance=first.provenance,
+        stopped=trace.stopped,
     )
     suspects = [defect for defect in DEFECTS if any(map(defect.applies, trace.parts))]
     recorded = next(filter(None, map(family.recorded, trace.parts)), None)
@@ -84,7 +86,11 @@ def _check(name: str, trace: Trace) -> Result:
         mismatches[0].max_ulp = worst
         return result(Verdict.WITHIN, mismatch=mismatches[0], notes=[*notes, slack.cause])
     # If subnormals explain the earliest difference, the later one is the news.
-    return result(Verdict.FAIL, mismatch=max(reversed(mismatches), key=lambda found: found.step))
+    mismatch = max(reversed(mismatches), key=lambda found: found.step)
+    causes = [caveat for caveat in trace.caveats if caveat.step <= mismatch.step]
+    notes = [*notes, *(f"known cause, from step {cause.step}: {cause.text}" for cause in causes)]
+    verdict = Verdict.UNVERIFIED if any(cause.unverified for cause in causes) else Verdict.FAIL
+    return result(verdict, mismatch=mismatch, notes=notes)
 
 
 @dataclasses.dataclass

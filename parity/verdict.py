@@ -47,6 +47,7 @@ class Result:
         tensors: The outputs that were compared.
         needs: Options of refimpl's beyond the defaults, without which the bits differ.
         defects: Their names and summaries.
+        stopped: Why the recording ended early, if it did.
     """
 
     name: str
@@ -61,3 +62,4 @@ class Result:
     mismatch: Mismatch | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
+    stopped: str | None = None

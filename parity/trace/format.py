@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import json
+from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -10,8 +12,9 @@ VERSION = 1
 VERSION_KEY = "parity_trace"
 SUFFIX = ".safetensors"
 PART_PATTERN = "part-[0-9]*" + SUFFIX
-# Marks a folder whose first part is not written yet.
+# Marks a recording that is not closed yet, and holds the space to close it on a full disk.
 STARTED = ".recording"
+TABLES = ("steps", "scalars", "inputs", "digests")
 NO_INPUT = -1
 NO_DIGEST = 0
 
@@ -37,6 +40,19 @@ class Step(Generic[Tensor]):
     after: dict[str, Tensor]
 
 
+@dataclasses.dataclass(frozen=True)
+class Caveat:
+    """A known cause for which the bits may differ from `step` on.
+
+    Attributes:
+        unverified: Whether a mismatch then says nothing against upstream or refimpl.
+    """
+
+    step: int
+    text: str
+    unverified: bool = False
+
+
 Options = dict[str, Any]
 
 
@@ -54,3 +70,20 @@ def digest(dtype: str, bits: np.ndarray) -> int:
     state = hashlib.sha256(f"{dtype}{list(bits.shape)}".encode())
     state.update(np.ascontiguousarray(bits).reshape(-1).data)
     return int.from_bytes(state.digest()[:8], "little", signed=True) or 1
+
+
+def checksum(
+    header: Mapping[str, Any], tables: Mapping[str, np.ndarray], keys: Iterable[str]
+) -> str:
+    """Stands for a part's structure: its place in the trace, and what it holds for each step."""
+    structure = [
+        [header["part"], header["last"], header.get("stopped")],
+        [header["columns"][table] for table in TABLES[1:]],
+        sorted(keys),
+        tables["steps"].tolist(),
+    ]
+    state = hashlib.sha256(json.dumps(structure).encode())
+    state.update(tables["inputs"].astype("<i4").tobytes())
+    state.update(np.isnan(tables["scalars"]).tobytes())
+    state.update((tables["digests"] == NO_DIGEST).tobytes())
+    return state.hexdigest()[:16]

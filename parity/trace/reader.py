@@ -16,7 +16,7 @@ from parity.errors import InputError
 from parity.files import safetensors_files
 from parity.files.stored import naming
 from parity.trace import format as fmt
-from parity.trace.format import Options, Step
+from parity.trace.format import Caveat, Options, Step
 
 _HEADER_FIELDS = {
     "kernel": str,
@@ -88,6 +88,8 @@ class Trace:
 
     path: Path
     parts: list[Part]
+    stopped: str | None = None
+    caveats: tuple[Caveat, ...] = ()
 
 
 def find_traces(path: Path) -> list[Path]:
@@ -115,7 +117,12 @@ def open_trace(path: Path) -> Trace:
             f"{path}: truncated trace: {fmt.part_name(len(parts))} is missing, "
             "or the recording has not finished"
         )
-    return Trace(path, parts)
+    stopped = parts[-1].header.get("stopped")
+    caveats = {c["text"]: Caveat(**c) for part in parts for c in part.header.get("caveats", [])}
+    parts = [part for part in parts if part.length]
+    if not parts:
+        raise InputError(f"{path}: the recording stopped before its first step: {stopped}")
+    return Trace(path, parts, stopped, tuple(caveats.values()))
 
 
 def _parts_in(folder: Path) -> list[Path]:
@@ -165,7 +172,7 @@ def _read_part(path: Path) -> Part:
             if not isinstance(header[field], kind):
                 raise TypeError(f"the header's {field} is no {kind.__name__}")
         length = len(file.get_tensor("steps"))
-        if not length:
+        if not length and not (header["last"] and header.get("stopped")):
             raise InputError(f"{path}: the trace has no steps")
         columns = header["columns"]
         scalars = dict(zip(columns["scalars"], file.get_tensor("scalars").T, strict=True))

@@ -1,47 +1,28 @@
-"""Writes a trace from torch tensors, a part at a time."""
+"""Writes a trace from NumPy arrays or torch tensors, a part at a time."""
 
+import contextlib
+import dataclasses
 import json
 import math
+import os
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
-import torch
 
 from parity.atomic import replacing
 from parity.errors import InputError
 from parity.trace import format as fmt
-from parity.trace.format import Options, Step
+from parity.trace.format import Caveat, Options, Step
+from parity.trace.tensors import bits_of, digest, dtype_name, frozen, serialized
+
+__all__ = ["TraceWriter", "bits_of", "digest", "dtype_name", "frozen"]
 
 PART_BYTES = 64 << 20
 PART_STEPS = 2000
-
-_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    """The dtype as NumPy and JAX spell it."""
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def bits_of(tensor: torch.Tensor) -> np.ndarray:
-    """The bit patterns, as signed integers."""
-    return tensor.detach().cpu().view(_INTEGER_OF_SIZE[tensor.element_size()]).numpy()
-
-
-def digest(tensor: torch.Tensor) -> int:
-    """See `format.digest`."""
-    return fmt.digest(dtype_name(tensor), bits_of(tensor))
-
-
-def frozen(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Copies that later steps cannot change."""
-    return {
-        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
-    }
+RESERVED_BYTES = 16 << 10
 
 
 class TraceWriter:
@@ -51,84 +32,132 @@ class TraceWriter:
         if path.exists() and not (path.is_dir() and not any(path.iterdir())):
             raise InputError(f"{path} exists: record to another path, or delete it first")
         self._path, self._is_folder = path, path.suffix != fmt.SUFFIX
-        (path if self._is_folder else path.parent).mkdir(parents=True, exist_ok=True)
         self._header = {"kernel": kernel, "provenance": provenance}
         if self._is_folder:
             self._header["run"] = uuid.uuid4().hex
-            (path / fmt.STARTED).touch()
-        self._part, self._bytes = 0, 0
+        self._reserve = (
+            path / fmt.STARTED if self._is_folder else path.with_name(f".{path.name}{fmt.STARTED}")
+        )
+        self._reserve.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self._reserve) as unfinished:
+            # Random, so that a file system that compresses gives it the space too.
+            unfinished.write_bytes(os.urandom(RESERVED_BYTES))
+        self._part, self._bytes, self._is_open = 0, 0, True
         self._options: Options = {}
-        self._steps: list[Step[torch.Tensor]] = []
+        self._steps: list[Step[Any]] = []
+        self._caveats: dict[str, Caveat] = {}
 
     @property
-    def last_step(self) -> Step[torch.Tensor] | None:
-        """The newest step, which is always still in memory."""
+    def last_step(self) -> Step[Any] | None:
+        """The newest step, which stays in memory until `close`."""
         return self._steps[-1] if self._steps else None
 
-    def append(self, options: Options, step: Step[torch.Tensor]) -> None:
-        """Add a step. A change of options starts a new part."""
+    def append(self, options: Options, step: Step[Any]) -> None:
+        """Add a step. A change of options starts a new part. After an error, `close` works."""
         changed = bool(self._steps) and options != self._options
         if changed and not self._is_folder:
             raise InputError(f"the options changed at step {step.number}: record to a folder")
         if changed or (self._is_folder and self._is_full()):
-            self._write_part(last=False)
+            self._write_part(self._steps, last=False)
         self._options = options
         self._steps.append(step)
         for tensors in (step.inputs, step.before, step.after):
             self._bytes += sum(tensor.nbytes for tensor in tensors.values())
 
-    def close(self) -> None:
-        """Write the last part."""
-        if self._steps:
-            self._write_part(last=True)
+    def caveat(self, step: int, text: str, *, unverified: bool = False) -> None:
+        """Note a known cause for which the bits may differ from `step` on.
+
+        With `unverified`, that is the verdict on such a mismatch, in place of `FAIL`.
+        """
+        self._caveats.setdefault(text, Caveat(step, text, unverified))
+
+    def close(self, stopped: str | None = None) -> str | None:
+        """Write the last part, with as many of its steps as the disk takes. Raises no `OSError`.
+
+        Args:
+            stopped: Why the recording ends early, if it does.
+
+        Returns:
+            The reason that the trace gives: `stopped`, and the steps lost here, if any were.
+        """
+        if not self._is_open:
+            return None
+        self._is_open = False
+        steps, self._steps, reason = self._steps, [], stopped
+        while steps:
+            try:
+                self._write_part(steps, last=True, stopped=reason)
+                break
+            except OSError as error:
+                kept = len(steps) // 2
+                lost = f"steps from {steps[kept].number} on could not be written ({error})"
+                steps, reason = steps[:kept], f"{stopped}; {lost}" if stopped else lost
+        with contextlib.suppress(OSError):
+            if reason and not steps:
+                self._write_closing_part(reason)
+            elif steps or not self._is_folder:
+                self._reserve.unlink()
+        return reason
 
     def _is_full(self) -> bool:
         return self._bytes >= PART_BYTES or len(self._steps) >= PART_STEPS
 
-    def _write_part(self, last: bool) -> None:
-        columns, tensors = _tabulate(self._steps)
-        header = self._header | {
-            "options": self._options,
+    def _target(self) -> Path:
+        return self._path / fmt.part_name(self._part) if self._is_folder else self._path
+
+    def _write_part(self, steps: list[Step[Any]], last: bool, stopped: str | None = None) -> None:
+        with replacing(self._target()) as unfinished:
+            unfinished.write_bytes(self._encoded(steps, last, stopped))
+        self._part, self._bytes, self._steps = self._part + 1, 0, []
+
+    def _write_closing_part(self, stopped: str) -> None:
+        """A part without steps, written over the reserved space so that it needs no more."""
+        with self._reserve.open("r+b") as file:
+            file.write(self._encoded([], True, stopped))
+            file.truncate()
+        self._reserve.replace(self._target())
+
+    def _encoded(self, steps: list[Step[Any]], last: bool, stopped: str | None) -> bytes:
+        columns, tensors = _tabulate(steps)
+        header: dict[str, Any] = self._header | {
+            "options": self._options if steps else {},
             "columns": columns,
             "part": self._part,
             "last": last,
         }
-        target = self._path / fmt.part_name(self._part) if self._is_folder else self._path
+        if stopped:
+            header["stopped"] = stopped
+        if self._caveats:
+            header["caveats"] = [dataclasses.asdict(caveat) for caveat in self._caveats.values()]
+        header["checksum"] = fmt.checksum(header, tensors, tensors)
         metadata = {fmt.VERSION_KEY: str(fmt.VERSION), "header": json.dumps(header)}
-        with replacing(target) as unfinished:
-            unfinished.write_bytes(safetensors.torch.save(tensors, metadata))
-        if self._is_folder:
-            (self._path / fmt.STARTED).unlink(missing_ok=True)
-        self._part, self._bytes, self._steps = self._part + 1, 0, []
+        return serialized(tensors, metadata)
 
 
-def _tabulate(
-    steps: list[Step[torch.Tensor]],
-) -> tuple[dict[str, list[str]], dict[str, torch.Tensor]]:
+def _tabulate(steps: list[Step[Any]]) -> tuple[dict[str, list[str]], dict[str, Any]]:
     columns = {
         "scalars": _names(step.scalars for step in steps),
         "inputs": _names(step.inputs for step in steps),
         "digests": _names(step.digests for step in steps),
     }
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, Any] = {}
     pool: dict[int, int] = {}
 
-    def pooled(tensor: torch.Tensor | None) -> int:
+    def pooled(tensor: Any) -> int:
         if tensor is None:
             return fmt.NO_INPUT
         index = pool.setdefault(digest(tensor), len(pool))
         tensors.setdefault(f"input/{index}", tensor)
         return index
 
-    scalars = [[step.scalars.get(name, math.nan) for name in columns["scalars"]] for step in steps]
-    inputs = [[pooled(step.inputs.get(name)) for name in columns["inputs"]] for step in steps]
-    digests = [
-        [step.digests.get(name, fmt.NO_DIGEST) for name in columns["digests"]] for step in steps
-    ]
-    tensors["steps"] = torch.tensor([step.number for step in steps], dtype=torch.int64)
-    tensors["scalars"] = torch.tensor(scalars, dtype=torch.float64)
-    tensors["inputs"] = torch.tensor(inputs, dtype=torch.int32)
-    tensors["digests"] = torch.tensor(digests, dtype=torch.int64)
+    rows = {
+        "scalars": [[s.scalars.get(name, math.nan) for name in columns["scalars"]] for s in steps],
+        "inputs": [[pooled(s.inputs.get(name)) for name in columns["inputs"]] for s in steps],
+        "digests": [[s.digests.get(n, fmt.NO_DIGEST) for n in columns["digests"]] for s in steps],
+    }
+    tensors["steps"] = np.array([step.number for step in steps], np.int64)
+    for table, dtype in ("scalars", "f8"), ("inputs", "i4"), ("digests", "i8"):
+        tensors[table] = np.array(rows[table], dtype).reshape(len(steps), len(columns[table]))
     for step in steps:
         tensors |= {f"before/{step.number}/{name}": x for name, x in step.before.items()}
         tensors |= {f"after/{step.number}/{name}": x for name, x in step.after.items()}
