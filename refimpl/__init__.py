@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from refimpl import checkpoint, reductions
 from refimpl.clip import clip_grad_norm
 from refimpl.embedding.bag import embedding_bag
+from refimpl.embedding.bag.renorm import embedding_renorm
 from refimpl.embedding.permute import permute_multi_embedding
-from refimpl.embedding.renorm import embedding_renorm
-from refimpl.embedding.sharded_tables import ShardedTableBatchedEmbedding
+from refimpl.embedding.sharded import ShardedTableBatchedEmbedding
 from refimpl.embedding.tables import TableBatchedEmbedding
 from refimpl.optim.adagrad import adagrad
 from refimpl.optim.adam import adam, adamw

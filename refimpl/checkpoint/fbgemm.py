@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from refimpl.checkpoint.tensors import as_numpy, copied, listed, on_device, whole_number
-from refimpl.embedding.sharded_tables import ShardedTableBatchedEmbedding
-from refimpl.embedding.table_config import TableState
+from refimpl.embedding.sharded import ShardedTableBatchedEmbedding
 from refimpl.embedding.tables import TableBatchedEmbedding
+from refimpl.embedding.tables.config import TableState
 
 Tables = list[dict[str, np.ndarray]]
 

@@ -12,8 +12,8 @@ from refimpl.arith.loops import running_count
 from refimpl.checkpoint import fbgemm
 from refimpl.checkpoint.tensors import as_numpy, listed
 from refimpl.embedding import ids
-from refimpl.embedding.table_config import TableState
 from refimpl.embedding.tables import TableBatchedEmbedding
+from refimpl.embedding.tables.config import TableState
 
 
 def from_torchrec(

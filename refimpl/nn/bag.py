@@ -12,8 +12,8 @@ from refimpl.arguments import keeps_subnormals
 from refimpl.arith import Precision
 from refimpl.embedding import ids
 from refimpl.embedding.bag import embedding_bag
+from refimpl.embedding.bag.renorm import checked_weight, renorm
 from refimpl.embedding.pooling import SKIP
-from refimpl.embedding.renorm import checked_weight, renorm
 from refimpl.match import Match
 
 _STANDARD_NORMAL = nnx.initializers.normal(1.0)

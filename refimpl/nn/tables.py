@@ -13,10 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refimpl.arith import casts
 from refimpl.embedding import ids, tables
-from refimpl.embedding.sharded_tables import ShardedTableBatchedEmbedding
-from refimpl.embedding.table_arguments import checked_sizes
-from refimpl.embedding.table_config import TableState
-from refimpl.embedding.table_placement import SPLIT
+from refimpl.embedding.sharded import ShardedTableBatchedEmbedding
+from refimpl.embedding.sharded.placement import SPLIT
+from refimpl.embedding.tables.arguments import checked_sizes
+from refimpl.embedding.tables.config import TableState
 from refimpl.nn.sparse_gradient import GradientSlot, Sparse, decoded, encoded, tapped
 
 _DAMAGED = (

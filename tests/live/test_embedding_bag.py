@@ -12,7 +12,7 @@ from parity.cases.functions import BagCase
 from parity.oracles import bag_driver
 from parity.oracles.calls import write_calls
 from parity.verdict import Verdict
-from refimpl.embedding import introsort
+from refimpl.embedding.bag import introsort
 from tests.helpers import DTYPES, assert_same_bits
 from tests.live.helpers import check, to_numpy
 from tests.live.test_torch import BEFORE_THE_FIXES

@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 from refimpl.arguments import float_array
 from refimpl.arith.fences import no_derivative
 from refimpl.arith.meshes import whole
-from refimpl.embedding import bag_kernels, ids, introsort
-from refimpl.embedding.bag_kernels import Bags, Options
+from refimpl.embedding import ids
+from refimpl.embedding.bag import introsort, kernels
+from refimpl.embedding.bag.kernels import Bags, Options
+from refimpl.embedding.bag.renorm import checked_weight, renorm
 from refimpl.embedding.pooling import SKIP
-from refimpl.embedding.renorm import checked_weight, renorm
 from refimpl.match import Match
 from refimpl.optim.settings import Settings
 
@@ -144,7 +145,7 @@ def _forward(
     if options.renorm:
         weight = renorm(weight, in_use, *options.renorm, options.precision, options.match)
     bags = Bags(in_use, bounds, scales)
-    out, winners = bag_kernels.forward(options, weight, bags, is_bad)
+    out, winners = kernels.forward(options, weight, bags, is_bad)
     return out, (weight, bags, winners)
 
 
@@ -158,9 +159,9 @@ def _backward(options: Options, saved: Any, grad: Array) -> tuple[Array, Array |
         order = jnp.arange(len(bags.ids), dtype=jnp.int32)
         if options.unstable_sort:
             order = introsort.shuffle(bags.ids, bags.bounds[-1] if options.may_be_padded else None)
-        merge = bag_kernels.plan_merge(bags.picks(options.padding_idx), bags.bounds, order)
-        of_weight = bag_kernels.weight_gradient(options, weight, bags, merge, winners, grad)
-        of_scales = bag_kernels.scale_gradient(options, weight, bags, grad)
+        merge = kernels.plan_merge(bags.picks(options.padding_idx), bags.bounds, order)
+        of_weight = kernels.weight_gradient(options, weight, bags, merge, winners, grad)
+        of_scales = kernels.scale_gradient(options, weight, bags, grad)
     return of_weight, of_scales, None, None
 
 

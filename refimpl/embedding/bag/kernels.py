@@ -1,4 +1,4 @@
-"""The arithmetic of PyTorch's `embedding_bag`. What a GPU does otherwise is in `bag_gpu`."""
+"""The arithmetic of PyTorch's `embedding_bag`. What a GPU does otherwise is in `gpu`."""
 
 from typing import Any, NamedTuple
 
@@ -9,8 +9,9 @@ from jax import Array
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, Precision, casts
 from refimpl.arith.loops import at, over_segments, running_count
-from refimpl.embedding import bag_gpu, ids
-from refimpl.embedding.dot import dot
+from refimpl.embedding import ids
+from refimpl.embedding.bag import gpu
+from refimpl.embedding.bag.dot import dot
 from refimpl.embedding.duplicates import UNUSED, Runs, find_runs
 from refimpl.embedding.pooling import SKIP, pool
 from refimpl.match import Match
@@ -69,7 +70,7 @@ def forward(
             return ar.store(largest, weight.dtype), winners
         if options.match.on_gpu:
             divisors = sizes if options.mode == "mean" else None
-            return bag_gpu.pooled(ar, weight, picks, bounds, scales, divisors), None
+            return gpu.pooled(ar, weight, picks, bounds, scales, divisors), None
         total = pool(
             ar,
             weight,
@@ -122,7 +123,7 @@ def weight_gradient(
     if options.match.on_gpu and winners is None and not options.sparse:
         scales = None if bags.scales is None else bags.scales[positions]
         sizes = bags.sizes(options.padding_idx) if options.mode == "mean" else None
-        sums = bag_gpu.row_gradients(
+        sums = gpu.row_gradients(
             options.precision, grad, bag, bounds, scales, sizes, options.scale_by_frequency
         )
         return _placed(sums, rows, weight)
@@ -167,7 +168,7 @@ def scale_gradient(options: Options, weight: Array, bags: Bags, grad: Array) -> 
     ar, picks = options.precision.portable(), bags.picks(options.padding_idx)
     bag = ids.segment_of_each(bags.bounds, len(picks))
     if options.match.on_gpu:
-        products = bag_gpu.dot(options.match, ar, grad[bag], weight[picks])
+        products = gpu.dot(options.match, ar, grad[bag], weight[picks])
     else:
         products = dot(ar, grad, weight, bag, picks)
     return ar.store(jnp.where(picks == SKIP, 0, products), weight.dtype)

@@ -17,7 +17,7 @@ from refimpl.arith import casts
 from refimpl.arith.meshes import whole
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
-from refimpl.embedding.table_layout import Layout
+from refimpl.embedding.tables.layout import Layout
 
 SPLIT, COPIED = True, False
 

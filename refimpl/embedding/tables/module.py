@@ -13,16 +13,17 @@ from jax.typing import ArrayLike, DTypeLike
 from refimpl.arguments import choice, float_array, float_dtype, scalar
 from refimpl.arith import casts
 from refimpl.arith.meshes import whole
-from refimpl.embedding import ids, table_inputs, table_lookup, table_step
-from refimpl.embedding.table_arguments import (
+from refimpl.embedding import ids
+from refimpl.embedding.tables import backward, bounds, forward
+from refimpl.embedding.tables.arguments import (
     BatchSizes,
     checked_batch,
     checked_layout,
     checked_table,
 )
-from refimpl.embedding.table_config import Config, TableState, packed, unpacked
-from refimpl.embedding.table_layout import Batch
-from refimpl.embedding.table_rules import for_tables
+from refimpl.embedding.tables.config import Config, TableState, packed, unpacked
+from refimpl.embedding.tables.layout import Batch
+from refimpl.embedding.tables.rules import for_tables
 from refimpl.optim.hyper import Hyperparameter
 from refimpl.optim.rule import Slots
 from refimpl.optim.sgd import sgd
@@ -86,7 +87,7 @@ class TableBatchedEmbedding:
         self._storage: Any = self._layout
         self._optimizer = for_tables(sgd(0.01) if optimizer is None else optimizer)
         self._pooling = choice("pooling", pooling, ("sum", "mean", "none"))
-        self._bounds_check = choice("bounds_check", bounds_check, table_inputs.BOUNDS_MODES)
+        self._bounds_check = choice("bounds_check", bounds_check, bounds.BOUNDS_MODES)
         self._output_dtype = float_dtype("output_dtype", output_dtype) or np.dtype(np.float32)
         self._cache_dtype = float_dtype("cache_precision", cache_precision)
         self._max_gradient = float(max_gradient) if gradient_clipping else None
@@ -194,9 +195,9 @@ class TableBatchedEmbedding:
 
     def check_bounds(
         self, indices: ArrayLike, offsets: ArrayLike, batch_sizes: BatchSizes = None
-    ) -> table_inputs.BoundsReport:
+    ) -> bounds.BoundsReport:
         """Count `bad_ids` and `bad_offsets`, in any bounds mode, also under `jit`."""
-        return table_inputs.count_bad(*self._batch(indices, offsets, batch_sizes))
+        return bounds.count_bad(*self._batch(indices, offsets, batch_sizes))
 
     def _fresh_slots(self, blocks: tuple[Array, ...]) -> tuple[tuple[Slots, ...], Slots]:
         fresh = self._optimizer.fresh_slots(blocks)
@@ -238,7 +239,7 @@ class TableBatchedEmbedding:
         return Inputs(config, indices, offsets, scales)
 
     def _report(self, batch: Batch, indices: Array, offsets: Array) -> None:
-        table_inputs.report(batch, self._bounds_check, indices, offsets)
+        bounds.report(batch, self._bounds_check, indices, offsets)
 
     def _output_shape(self, inputs: Inputs) -> tuple[int, ...]:
         if self._pooling == "none":
@@ -247,21 +248,19 @@ class TableBatchedEmbedding:
 
     def _lookup(self, state: TableState, inputs: Inputs, hyper: Any) -> Array:
         config, indices, offsets, scales = inputs
-        lookups = table_inputs.resolve(config.batch, self._bounds_check, indices, offsets)
-        owed = hyper and table_lookup.owed_by_each(config, state, lookups.rows, hyper)
-        return table_lookup.lookup(
-            config, state.weights, lookups, owed, jax.tree.map(whole, scales)
-        )
+        lookups = bounds.resolve(config.batch, self._bounds_check, indices, offsets)
+        owed = hyper and forward.owed_by_each(config, state, lookups.rows, hyper)
+        return forward.lookup(config, state.weights, lookups, owed, jax.tree.map(whole, scales))
 
     def _step(
         self, state: TableState, inputs: Inputs, gradient: Array, *options: Any
     ) -> TableState:
         config, indices, offsets, scales = inputs
-        lookups = table_inputs.resolve(config.batch, self._bounds_check, indices, offsets)
+        lookups = bounds.resolve(config.batch, self._bounds_check, indices, offsets)
         has_work = len(indices) and gradient.size
-        merge = table_step.plan_merge(config, lookups, gradient, scales) if has_work else None
+        merge = backward.plan_merge(config, lookups, gradient, scales) if has_work else None
         rule = self._optimizer.rule
-        return table_step.step(config, rule, state, merge, lookups.is_refused, *options, None)
+        return backward.step(config, rule, state, merge, lookups.is_refused, *options, None)
 
     def _check_state(self, state: TableState) -> None:
         if not isinstance(state, TableState):

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refimpl.arith.fences import no_derivative
-from refimpl.embedding import ids, table_inputs, table_lookup, table_step
+from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED, find_runs
-from refimpl.embedding.table_config import Config, TableState
-from refimpl.embedding.table_inputs import Lookups
-from refimpl.embedding.table_placement import COPIED, SPLIT, Placement, as_integers
-from refimpl.embedding.table_ranks import Joined, join, repeated
+from refimpl.embedding.sharded.placement import COPIED, SPLIT, Placement, as_integers
+from refimpl.embedding.sharded.ranks import Joined, join, repeated
+from refimpl.embedding.tables import backward, bounds, forward
+from refimpl.embedding.tables.bounds import Lookups
+from refimpl.embedding.tables.config import Config, TableState
 from refimpl.optim import shards
 from refimpl.optim.rows import RowRule
 
@@ -36,7 +37,7 @@ class Plan(NamedTuple):
         """Some ranks' batches as one."""
         batch = repeated(self.config.batch, len(indices))
         joined = join(self.config.batch, indices, offsets)
-        lookups = table_inputs.resolve(batch, self.bounds_check, joined.indices, joined.offsets)
+        lookups = bounds.resolve(batch, self.bounds_check, joined.indices, joined.offsets)
         return self.config._replace(batch=batch), joined, lookups
 
 
@@ -100,9 +101,9 @@ def _local_lookup(
         state, weights=(*(x for x, _ in copies),), slots=(*(x for _, x in copies),)
     )
     lookups = Lookups(rows, lookups.features, jnp.where(is_refused, 0, lookups.offsets), is_refused)
-    owed = hyper and table_lookup.owed_by_each(config, state, rows, hyper)
+    owed = hyper and forward.owed_by_each(config, state, rows, hyper)
     scales = joined.in_order(None if scales is None else scales.ravel())
-    out = table_lookup.lookup(config, state.weights, lookups, owed, scales)
+    out = forward.lookup(config, state.weights, lookups, owed, scales)
     if config.pooling == "none":
         out = ids.poisoned(is_refused, joined.by_rank(out))
     saved = state.weights, lookups._replace(is_refused=is_refused[None]), joined, scales
@@ -123,7 +124,7 @@ def _scale_gradient(plan: Plan, ranks: int, saved: Any, grad_out: Array) -> Arra
 
     def local(saved: Any, grad_out: Array) -> Array:
         blocks, lookups, joined, scales = saved
-        gradient = table_lookup.scale_gradient(config, blocks, lookups, scales, grad_out)
+        gradient = forward.scale_gradient(config, blocks, lookups, scales, grad_out)
         return joined.by_rank(gradient).reshape(held, -1)
 
     return plan.placement.on_each_device(local, (SPLIT, SPLIT), SPLIT)(saved, grad_out)
@@ -157,11 +158,11 @@ def _local_step(
         ours = lookups._replace(rows=jnp.where(is_ours, lookups.rows, UNUSED))
         gradient = joined.in_order(grad_out) if config.pooling == "none" else grad_out
         scales = joined.in_order(None if scales is None else scales.ravel())
-        merge = table_step.plan_merge(config, ours, gradient, scales)
+        merge = backward.plan_merge(config, ours, gradient, scales)
         merge = merge._replace(places=placement.locate(merge.rows)[1])
     held, state = len(state.weights[0]), _merged_shards(state)
     peaks = [shards.peaks(slots, placement.axes) for slots in state.slots] if state.shared else None
-    state = table_step.step(config, rule, state, merge, lookups.is_refused, *options, peaks)
+    state = backward.step(config, rule, state, merge, lookups.is_refused, *options, peaks)
     return _with_blocks(state, lambda x: x.reshape(held, -1, *x.shape[1:]))
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
-from refimpl.embedding.table_layout import Batch
+from refimpl.embedding.tables.layout import Batch
 
 BOUNDS_MODES = ("fatal", "warning", "ignore", "none")
 _PRUNED = -1

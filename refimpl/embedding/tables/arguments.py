@@ -9,7 +9,7 @@ import numpy as np
 
 from refimpl.arguments import float_array
 from refimpl.embedding import ids
-from refimpl.embedding.table_layout import Batch, Layout
+from refimpl.embedding.tables.layout import Batch, Layout
 
 BatchSizes = Sequence[Sequence[int]] | None
 

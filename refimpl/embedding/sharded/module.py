@@ -10,14 +10,16 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from refimpl.embedding import ids, table_exchange, table_inputs
-from refimpl.embedding.table_arguments import BatchSizes, checked_batch, checked_sizes
-from refimpl.embedding.table_config import Config, TableState
-from refimpl.embedding.table_exchange import Plan, halves
-from refimpl.embedding.table_layout import Batch
-from refimpl.embedding.table_placement import COPIED, SPLIT, Placement, checked_placement
-from refimpl.embedding.table_ranks import join, repeated
-from refimpl.embedding.tables import Inputs, TableBatchedEmbedding
+from refimpl.embedding import ids
+from refimpl.embedding.sharded import exchange
+from refimpl.embedding.sharded.exchange import Plan, halves
+from refimpl.embedding.sharded.placement import COPIED, SPLIT, Placement, checked_placement
+from refimpl.embedding.sharded.ranks import join, repeated
+from refimpl.embedding.tables import bounds
+from refimpl.embedding.tables.arguments import BatchSizes, checked_batch, checked_sizes
+from refimpl.embedding.tables.config import Config, TableState
+from refimpl.embedding.tables.layout import Batch
+from refimpl.embedding.tables.module import Inputs, TableBatchedEmbedding
 from refimpl.optim.rule import Slots
 
 
@@ -70,7 +72,7 @@ class ShardedTableBatchedEmbedding(TableBatchedEmbedding):
 
     def check_bounds(
         self, indices: ArrayLike, offsets: ArrayLike, batch_sizes: BatchSizes = None
-    ) -> table_inputs.BoundsReport:
+    ) -> bounds.BoundsReport:
         """Count `bad_ids` and `bad_offsets` of all ranks, in any bounds mode, also under `jit`."""
         return _count_bad(self._storage, *self._batch(indices, offsets, batch_sizes))
 
@@ -111,7 +113,7 @@ class ShardedTableBatchedEmbedding(TableBatchedEmbedding):
     def _report(self, batch: Batch, indices: Array, offsets: Array) -> None:
         bad, flat, joined = _for_report(self._storage, batch, indices, offsets)
         ids.require(bad, flat, ids.offsets_problem(indices.shape[1]))
-        table_inputs.report(repeated(batch, len(indices)), self._bounds_check, *joined)
+        bounds.report(repeated(batch, len(indices)), self._bounds_check, *joined)
 
     def _output_shape(self, inputs: Inputs) -> tuple[int, ...]:
         rows, *columns = super()._output_shape(inputs)
@@ -120,7 +122,7 @@ class ShardedTableBatchedEmbedding(TableBatchedEmbedding):
     def _lookup(self, state: TableState, inputs: Inputs, hyper: Any) -> Array:
         config, indices, offsets, scales = inputs
         scales = self._storage.put(scales, SPLIT)
-        return table_exchange.lookup(
+        return exchange.lookup(
             self._plan(config), len(indices), state, hyper, indices, offsets, scales
         )
 
@@ -128,9 +130,7 @@ class ShardedTableBatchedEmbedding(TableBatchedEmbedding):
         self, state: TableState, inputs: Inputs, gradient: Array, *options: Any
     ) -> TableState:
         batch = self._storage.put((gradient, *inputs[1:]), SPLIT)
-        return table_exchange.step(
-            self._plan(inputs.config), self._optimizer.rule, state, batch, options
-        )
+        return exchange.step(self._plan(inputs.config), self._optimizer.rule, state, batch, options)
 
     def _plan(self, config: Config) -> Plan:
         return Plan(config, self._storage, self._bounds_check)
@@ -150,7 +150,7 @@ def _for_report(placement: Placement, batch: Batch, indices: Array, offsets: Arr
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _count_bad(placement: Placement, batch: Batch, indices: Array, offsets: Array) -> Any:
     def count(indices: Array, offsets: Array) -> Any:
-        counts = jax.vmap(functools.partial(table_inputs.count_bad, batch))(indices, offsets)
+        counts = jax.vmap(functools.partial(bounds.count_bad, batch))(indices, offsets)
         return jax.tree.map(lambda x: jax.lax.psum(x.sum(dtype=jnp.int32), placement.axes), counts)
 
     return placement.on_each_device(count, (SPLIT, SPLIT), COPIED)(indices, offsets)

@@ -10,8 +10,8 @@ from jax import Array
 from refimpl.arith.loops import running_count
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
-from refimpl.embedding.table_layout import Batch
-from refimpl.embedding.table_placement import as_integers
+from refimpl.embedding.sharded.placement import as_integers
+from refimpl.embedding.tables.layout import Batch
 
 
 class Joined(NamedTuple):

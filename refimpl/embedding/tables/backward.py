@@ -15,11 +15,11 @@ from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, casts
 from refimpl.arith.fences import after, no_derivative
 from refimpl.arith.loops import at
-from refimpl.embedding import table_gpu
 from refimpl.embedding.duplicates import UNUSED, find_runs
 from refimpl.embedding.pooling import pool
-from refimpl.embedding.table_config import Config, TableState, bag_sizes, packed, unpacked
-from refimpl.embedding.table_inputs import Lookups
+from refimpl.embedding.tables import gpu
+from refimpl.embedding.tables.bounds import Lookups
+from refimpl.embedding.tables.config import Config, TableState, bag_sizes, packed, unpacked
 from refimpl.optim.rows import RowRule, Store
 from refimpl.optim.rowwise import RowwiseAdagrad
 from refimpl.optim.rule import Doubles, Slots
@@ -177,8 +177,8 @@ def _run_summer(
     if not config.match.on_gpu:
         return lambda _, starts, ends: in_order(starts, ends)
     ids, widest = len(merge.sources), max(dim for _, dim in config.batch.layout.specs)
-    count = table_gpu.warps_per_run(config.match, ids, config.batch.first_bags[-1], widest)
-    return table_gpu.with_long_runs(config.match, ar, in_order, merge.starts, ids, count)
+    count = gpu.warps_per_run(config.match, ids, config.batch.first_bags[-1], widest)
+    return gpu.with_long_runs(config.match, ar, in_order, merge.starts, ids, count)
 
 
 def _spans(config: Config, rule: RowRule, block: int) -> Iterator[tuple[RowRule, range]]:

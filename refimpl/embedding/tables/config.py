@@ -10,8 +10,8 @@ from jax import Array
 
 from refimpl.arith import Arithmetic, Precision, casts
 from refimpl.embedding import ids
-from refimpl.embedding.table_inputs import Lookups
-from refimpl.embedding.table_layout import Batch
+from refimpl.embedding.tables.bounds import Lookups
+from refimpl.embedding.tables.layout import Batch
 from refimpl.match import Match
 from refimpl.optim.rule import Slots
 

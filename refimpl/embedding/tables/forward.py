@@ -14,8 +14,8 @@ from refimpl.arith.loops import at
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
 from refimpl.embedding.pooling import SKIP, pool
-from refimpl.embedding.table_config import Config, TableState, bag_sizes, reciprocal
-from refimpl.embedding.table_inputs import Lookups
+from refimpl.embedding.tables.bounds import Lookups
+from refimpl.embedding.tables.config import Config, TableState, bag_sizes, reciprocal
 from refimpl.optim import warps
 from refimpl.optim.rowwise import owed_decay
 from refimpl.optim.rule import Doubles

@@ -14,7 +14,8 @@ from refimpl.arguments import float_array
 from refimpl.arith import SCALARS, Arithmetic, Precision, casts, kernel
 from refimpl.arith.libm import power
 from refimpl.arith.loops import in_order
-from refimpl.embedding import bag_gpu, ids
+from refimpl.embedding import ids
+from refimpl.embedding.bag import gpu
 from refimpl.match import Match
 from refimpl.optim.settings import Settings
 
@@ -75,7 +76,7 @@ def _shortened(
     ar, d, old = precision.portable(), SCALARS, weight.at[rows].get(mode="clip")
     w, limit = ar.load(old), d.load(max_norm)
     if match.on_gpu and p in (1, 2):
-        norm, limit = ar.double(bag_gpu.row_norms(match, ar, old, p)), ar.double(ar.load(limit))
+        norm, limit = ar.double(gpu.row_norms(match, ar, old, p)), ar.double(ar.load(limit))
     else:
         norm = casts.widen(_norm(ar, old, p), True)
     scale = ar.load(d.div(limit, d.add(norm, d.load(1e-7))))[:, None]
