@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +16,9 @@ from refimpl import arith, reductions
 from refimpl.arguments import keeps_subnormals
 from refimpl.arith import Arithmetic, Precision
 from refimpl.arith.fences import no_derivative
-from refimpl.match import Match
-from refimpl.optim import shards
-from refimpl.optim.hyper import check_range
+from refimpl.builds import Build, build_of
+from refimpl.optim import hyper, shards
+from refimpl.optim.keywords import declared, own_keywords
 from refimpl.optim.leaves import Leaves
 from refimpl.optim.settings import Settings
 from refimpl.reductions.functions import norm_name
@@ -31,7 +32,7 @@ class ClipState(NamedTuple):
 
 
 class _Clipping(optax.GradientTransformationExtraArgs):
-    _keywords = frozenset({"active", "specs"})
+    _keywords = declared({"active", "max_norm", "specs"})
 
 
 def clip_grad_norm(
@@ -41,6 +42,7 @@ def clip_grad_norm(
     positions: Any = None,
     layout: Any = None,
     threads: int = 1,
+    order: reductions.Order | None = None,
     match: str = "cpu",
     subnormals: str = "flush",
 ) -> optax.GradientTransformationExtraArgs:
@@ -50,6 +52,7 @@ def clip_grad_norm(
         g = g * min(1, max_norm / (total_norm + 1e-6))
 
     A leaf is left out if its gradient is `None`, or if the per-step keyword `active` is False.
+    The per-step keyword `max_norm` replaces the limit for one step.
 
     Args:
         norm_type: 1, 2 or `math.inf`.
@@ -57,6 +60,8 @@ def clip_grad_norm(
             in which the norms are added. By default JAX's order, which sorts a dict's keys.
         layout: As for the optimizers.
         threads: PyTorch's. They matter for the L1 norm, and in fp16.
+        order: How to add up the norms, instead of as the `match` does. PyTorch's order on the
+            CPU gives too small a norm for a large tensor; `reductions.Pairwise()` does not.
 
     Example:
         >>> import jax.numpy as jnp, refimpl
@@ -67,11 +72,34 @@ def clip_grad_norm(
     """
     if not isinstance(max_norm, int | float):
         raise TypeError(f"max_norm must be a Python number, got {type(max_norm).__name__}")
-    check_range(max_norm=0.0 if max_norm == math.inf else max_norm)
+    _check_limit(max_norm)
     norm_name("norm_type", norm_type)
     settings = Settings(match, None, None, subnormals, layout=layout)
-    clip = _Clip(float(max_norm), norm_type, positions, settings, reductions.TorchCPU(threads))
+    if order is None:
+        each, overall = _upstreams_orders(build_of(match), reductions.TorchCPU(threads))
+    elif not isinstance(order, reductions.Order):
+        raise TypeError(f"order must be an Order, such as reductions.Pairwise(); got {order!r}")
+    elif threads != 1:
+        raise ValueError("order replaces threads: give one of them")
+    else:
+        each = overall = order
+    clip = _Clip(float(max_norm), norm_type, positions, settings, each, overall)
     return _Clipping(clip.init, clip.update)
+
+
+def _check_limit(max_norm: hyper.Hyperparameter) -> None:
+    if callable(max_norm):
+        raise TypeError("max_norm must be a number: clip_grad_norm counts no steps for a schedule")
+    if hyper.known_value("max_norm", max_norm) != math.inf:
+        hyper.check_range(max_norm=max_norm)
+
+
+def _upstreams_orders(build: Build, on_cpu: reductions.Order) -> tuple[reductions.Order, ...]:
+    """For the norm of each gradient, and for the norm of those norms."""
+    if not build.on_gpu:
+        return on_cpu, on_cpu
+    gpus = {gpu.warp_size: gpu for gpu in (reductions.H100, reductions.MI300X)}
+    return ForeachNorm(build.warp_size), gpus[build.warp_size]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,7 +108,8 @@ class _Clip:
     norm_type: float
     positions: Any
     settings: Settings
-    on_cpu: reductions.Order
+    each: reductions.Order
+    overall: reductions.Order
 
     def init(self, params: optax.Params) -> ClipState:
         dtypes = [leaf.dtype for leaf in Leaves(params).arrays]
@@ -89,17 +118,20 @@ class _Clip:
     def update(
         self, updates: optax.Updates, state: ClipState, params: Any = None, **per_step: Any
     ) -> tuple[optax.Updates, ClipState]:
+        if per_step.get("grad_scale") is not None:
+            warnings.warn(
+                "clip_grad_norm ignores grad_scale, and clips the scaled gradients: divide them "
+                "first, as GradScaler.unscale_ does",
+                stacklevel=2,
+            )
+        per_step = own_keywords(per_step, _Clipping._keywords)
+        _check_limit(max_norm := per_step.get("max_norm", self.max_norm))
         leaves = Leaves(updates if params is None else params)
         grads = no_derivative(leaves.gradients(updates))
         present = self._in_pytorchs_order(leaves, grads, per_step.get("active"))
         if not present:
             return updates, ClipState(jnp.zeros_like(state.total_norm))
 
-        match = Match(self.settings.match)
-        each: reductions.Order = ForeachNorm(match.warp_size) if match.on_gpu else self.on_cpu
-        overall = {Match.CPU: self.on_cpu, Match.ROCM: reductions.MI300X}.get(
-            match, reductions.H100
-        )
         norm = functools.partial(
             reductions.norm, ord=self.norm_type, subnormals=self.settings.subnormals
         )
@@ -109,13 +141,14 @@ class _Clip:
         ]
         split = shards.mesh_axes(leaves, per_step.get("specs"))
         norms = [
-            norm(jnp.transpose(shards.gathered(grads[i], split[i]), layouts[i]), order=each)
+            norm(jnp.transpose(shards.gathered(grads[i], split[i]), layouts[i]), order=self.each)
             for i in present
         ]
-        total = norm(jnp.stack(norms), order=overall)
+        total = norm(jnp.stack(norms), order=self.overall)
 
         keep = keeps_subnormals(self.settings.subnormals)
-        factor = _factor(total, self.max_norm, match, keep)
+        limit = hyper.evaluate("max_norm", max_norm, jnp.int32(0))
+        factor = _factor(total, limit, build_of(self.settings.match), keep)
         for i in present:
             grads[i] = _scaled(grads[i], factor, keep)
         return leaves.unflatten(grads), ClipState(total.astype(state.total_norm.dtype))
@@ -142,8 +175,8 @@ class _Clip:
         return sorted(present, key=lambda i: -dtypes.index(grads[i].dtype))
 
 
-@arith.kernel(1, 2, 3)
-def _factor(total: Array, max_norm: float, match: Match, keep_subnormals: bool) -> Array:
+@arith.kernel(2, 3)
+def _factor(total: Array, max_norm: Any, build: Build, keep_subnormals: bool) -> Array:
     """PyTorch divides a number by a tensor through the reciprocal, and stores each result."""
     ar = Precision.of(total.dtype, keep_subnormals).portable()
 
@@ -151,8 +184,8 @@ def _factor(total: Array, max_norm: float, match: Match, keep_subnormals: bool) 
         return ar.load(ar.store(x, total.dtype))
 
     one, epsilon = ar.load(1.0), ar.load(np.float64(1e-6))
-    padded = stored(ar.add(ar.load(total), epsilon if match.on_gpu else stored(epsilon)))
-    factor = stored(ar.mul(stored(ar.div(one, padded)), ar.load(np.float64(max_norm))))
+    padded = stored(ar.add(ar.load(total), epsilon if build.on_gpu else stored(epsilon)))
+    factor = stored(ar.mul(stored(ar.div(one, padded)), ar.load(max_norm)))
     return ar.store(jnp.where(factor > 1, one, factor), total.dtype)
 
 

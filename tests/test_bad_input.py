@@ -77,7 +77,7 @@ def test_bad_parameters(options, params, message):
     [
         (refimpl.adam, {"params": None}, "params is missing"),
         (refimpl.adam, {"grads": {"w": PARAMS["w"]}}, "grads and params are different trees"),
-        (refimpl.adam, {"grads": PARAMS | {"b": jnp.ones(3)}}, r"grads\['b'\] has shape \(3,\)"),
+        (refimpl.adam, {"grads": PARAMS | {"b": jnp.ones(3)}}, r"grads\['b'\] .* shape \(3,\)"),
         (refimpl.adam, {"grads": PARAMS | {"b": jnp.ones(2, int)}}, r"grads\['b'\] is int32"),
         (refimpl.adam, {"state": PARAMS}, "state must be the AdamState"),
         (refimpl.adam, {"state": refimpl.adam().init([1.0])}, "state and params are different"),

@@ -28,9 +28,11 @@ def chain(*transforms: optax.GradientTransformation) -> Transform:
     whole = optax.chain(*transforms)
 
     def step(grads: Any, state: Any, params: Any, **per_step: Any) -> tuple[Any, Any]:
-        states = []
+        states, in_front = [], dict(per_step)
+        if "max_norm" in (last._keywords or ()):
+            in_front.pop("max_norm", None)  # Row-wise Adagrad's, and not the clipping's.
         for transform, inner in zip(front, state[:-1], strict=True):
-            grads, inner = _update(transform, grads, inner, params, per_step)
+            grads, inner = _update(transform, grads, inner, params, in_front)
             states.append(inner)
         params, inner = take_step(last, grads, state[-1], params, per_step)
         return params, (*states, inner)
@@ -87,10 +89,7 @@ def take_step(
 ) -> tuple[Any, Any]:
     """Any transform's new parameters and state, ignoring the keywords that it does not know."""
     if isinstance(transform, Transform):
-        known = per_step.keys() if transform._keywords is None else transform._keywords
-        return transform.step(
-            grads, state, params, **{k: per_step[k] for k in known & per_step.keys()}
-        )
+        return transform.step(grads, state, params, **_known_to(transform, per_step))
     if any(map(_is_exact_state, jax.tree.leaves(state, _is_exact_state))):
         raise TypeError(
             "an Optax combinator hides the exact step of a refimpl optimizer: use refimpl.chain "
@@ -98,6 +97,11 @@ def take_step(
         )
     updates, state = _update(transform, grads, state, params, per_step)
     return _unless_inf(per_step, optax.apply_updates(params, updates), params), state
+
+
+def _known_to(transform: optax.GradientTransformation, per_step: dict[str, Any]) -> dict[str, Any]:
+    known = getattr(transform, "_keywords", None)
+    return {name: x for name, x in per_step.items() if known is None or name in known}
 
 
 def _is_exact_state(node: Any) -> bool:
@@ -111,13 +115,14 @@ def _update(
     params: Any,
     per_step: dict[str, Any],
 ) -> tuple[Any, Any]:
-    """The turn of a transform that knows nothing of loss scaling."""
+    """The update of a transform that knows nothing of loss scaling."""
     if per_step.get("grad_scale") is not None:
         raise ValueError(
             "grad_scale would hand scaled gradients to an Optax transform: divide them first, "
             "as GradScaler.unscale_ does"
         )
-    updates, new = optax.with_extra_args_support(transform).update(grads, state, params, **per_step)
+    update = optax.with_extra_args_support(transform).update
+    updates, new = update(grads, state, params, **_known_to(transform, per_step))
     return updates, _unless_inf(per_step, new, state)
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import optax
 from jax import Array
 from jax.tree_util import keystr
 
-from refimpl.arguments import float_array
+from refimpl.arguments import chex_errors, float_array
 
 
 class Leaves:
@@ -34,6 +35,12 @@ class Leaves:
             cause = str(error).splitlines()[0][:200]
             raise ValueError(f"{name} and params are different trees: {cause}") from None
 
+    def flatten_state(self, name: str, tree: Any) -> list[Any]:
+        """The same for a field of the state, whose sharding annotations may be other ones."""
+        flat = jax.tree.leaves_with_path(tree)
+        is_alike = [path for path, _ in flat] == self.paths
+        return [leaf for _, leaf in flat] if is_alike else self.flatten(name, tree)
+
     def gradients(self, grads: optax.Updates) -> list[Array | None]:
         """The gradient of each leaf, or `None` where it has none."""
         found = []
@@ -41,8 +48,9 @@ class Leaves:
         for path, param, leaf in zip(self.paths, self.arrays, flat, strict=True):
             name = f"grads{keystr(path)}"
             grad = None if leaf is None else float_array(name, leaf)
-            if grad is not None and grad.shape != param.shape:
-                raise ValueError(f"{name} has shape {grad.shape}, its parameter {param.shape}")
+            if grad is not None:
+                with chex_errors(f"{name} must have its parameter's shape"):
+                    chex.assert_shape(grad, param.shape)
             found.append(grad)
         return found
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +13,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from refimpl import arith
-from refimpl.arguments import scalar
+from refimpl.arguments import chex_errors, scalar
 from refimpl.arith import Double, casts
 from refimpl.optim import hyper, shards
+from refimpl.optim.boxes import with_fitting_annotations
+from refimpl.optim.keywords import declared, own_keywords
 from refimpl.optim.launch import Job, run_all
 from refimpl.optim.leaves import Leaves
 from refimpl.optim.rows import row_mask
@@ -76,17 +79,24 @@ class Adapter:
         return self.rule.keywords | adjustable | {"grad_scale", "found_inf", "active", "specs"}
 
     def transform(self) -> Transform:
-        transform = Transform(self.init, self.update, self.step, self.keywords)
+        transform = Transform(self.init, self.update, self.step, declared(self.keywords))
         transform._adapter = self
         return transform
 
     def init(self, params: optax.Params) -> optax.OptState:
+        count = jnp.zeros((), jnp.int32)
+        fields = dict.fromkeys(self.rule.state_type._fields) | {"count": count}
+        if type(params).__name__ == "_ParamsPlaceholder":
+            return self.rule.state_type(**fields | self._like_params(params, count))
         leaves = Leaves(params)
         self.settings.for_leaves(leaves)
-        count = jnp.zeros((), jnp.int32)
         slots = self.fresh_slots(leaves.arrays)
         # Each counter gets a buffer of its own, so that the state can be donated.
-        return self._state(leaves, count, [jnp.zeros((), jnp.int32) for _ in slots], slots)
+        columns = self._columns([jnp.zeros((), jnp.int32) for _ in slots], slots)
+        for name, column in columns.items():
+            tree = leaves.unflatten(column)
+            fields[name] = tree if name in self._full_slots else with_fitting_annotations(tree)
+        return self.rule.state_type(**fields)
 
     def step(
         self,
@@ -135,15 +145,16 @@ class Adapter:
             jobs[i] = Job((new_params[i], slots[i]), steps[i], inputs, enabled, precision, layout)
         for i, done in run_all(self.rule, jobs, iteration).items():
             (new_params[i], slots[i]), steps[i] = done
-        count = optax.safe_increment(state.count)
-        return leaves.unflatten(new_params), self._state(leaves, count, steps, slots)
+        fields = dict.fromkeys(state._fields) | {"count": optax.safe_increment(state.count)}
+        for name, column in self._columns(steps, slots).items():
+            fields[name] = jax.tree.structure(getattr(state, name)).unflatten(column)
+        return leaves.unflatten(new_params), self.rule.state_type(**fields)
 
     def update(
         self, updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, optax.OptState]:
         _require(params)
-        # Optax hands every keyword to every transform of a chain.
-        per_step = {name: value for name, value in extra_args.items() if name in self.keywords}
+        per_step = own_keywords(extra_args, self.keywords)
         new_params, state = self.step(updates, state, params, **per_step)
         leaves = Leaves(params)
         triples = zip(
@@ -183,12 +194,20 @@ class Adapter:
             doubles[name] = hyper.evaluate(name, value, count)
         return doubles
 
-    def _state(self, leaves: Leaves, count: Array, steps: list[Array], slots: list[Slots]) -> Any:
-        fields = dict.fromkeys(self.rule.state_type._fields)
-        for name in slots[0] if slots else ():
-            fields[name] = leaves.unflatten([leaf[name] for leaf in slots])
-        fields |= {"count": count, self.rule.counter: leaves.unflatten(steps)}
-        return self.rule.state_type(**fields)
+    @property
+    def _full_slots(self) -> list[str]:
+        """Those that have their parameter's shape."""
+        return [name for name, shape in self.rule.slot_shapes((1, 1)).items() if shape == (1, 1)]
+
+    def _like_params(self, placeholder: Any, other: Array) -> dict[str, Any]:
+        """Tells `optax.tree_map_params` which fields it may treat as it treats the parameters."""
+        names = self.rule.counter, *self.rule.slot_shapes((1, 1))
+        return {name: placeholder if name in self._full_slots else other for name in names}
+
+    def _columns(self, steps: list[Array], slots: list[Slots]) -> dict[str, list[Array]]:
+        """The leaves of each field."""
+        names = slots[0] if slots else ()
+        return {self.rule.counter: steps} | {name: [x[name] for x in slots] for name in names}
 
     def _unpack(self, leaves: Leaves, state: Any) -> tuple[list[Array], list[Slots]]:
         if not isinstance(state, self.rule.state_type):
@@ -196,7 +215,7 @@ class Adapter:
                 f"state must be the {self.rule.state_type.__name__} that init gave, got "
                 f"{type(state).__name__}; the arguments are (grads, state, params)"
             )
-        steps = leaves.flatten("state", getattr(state, self.rule.counter))
+        steps = leaves.flatten_state("state", getattr(state, self.rule.counter))
         expected = [self.rule.slot_shapes(param.shape) for param in leaves.arrays]
         slots: list[Slots] = [{} for _ in steps]
         for name in expected[0] if expected else ():
@@ -204,12 +223,9 @@ class Adapter:
                 raise ValueError(
                     f"state has no {name}: it comes from a differently built optimizer"
                 )
-            for i, slot in enumerate(leaves.flatten(f"state.{name}", getattr(state, name))):
-                if jnp.shape(slot) != expected[i][name]:
-                    raise ValueError(
-                        f"state.{name} of {leaves.names[i]} has shape {jnp.shape(slot)}, "
-                        f"not {expected[i][name]}"
-                    )
+            for i, slot in enumerate(leaves.flatten_state(f"state.{name}", getattr(state, name))):
+                with chex_errors(f"state.{name} of {leaves.names[i]} has the wrong shape"):
+                    chex.assert_shape(slot, expected[i][name])
                 slots[i][name] = jnp.asarray(slot)
         return steps, slots
 

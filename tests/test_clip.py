@@ -1,0 +1,79 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import refimpl
+from refimpl import reductions
+from tests.helpers import assert_same_bits
+
+GRADS = np.float32([60, 80])
+
+
+def clipped(tx, grads=GRADS, **per_step):
+    return tx.update(grads, tx.init(grads), **per_step)
+
+
+@pytest.mark.parametrize("limit", [50.0, refimpl.double(50.0), np.float32(50)])
+def test_a_limit_for_one_step(limit):
+    update = jax.jit(lambda limit: clipped(refimpl.clip_grad_norm(1.0), max_norm=limit)[0])
+    assert update(limit).tolist() == [30, 40]
+
+
+def test_a_chain_gives_each_transform_its_keywords(recwarn):
+    tx, params = refimpl.chain(refimpl.clip_grad_norm(1.0), refimpl.sgd()), jnp.zeros(2)
+    per_step = {"max_norm": 50.0, "learning_rate": 1.0}
+    assert tx.step(GRADS, tx.init(params), params, **per_step)[0].tolist() == [-30, -40]
+    assert tx.update(GRADS, tx.init(params), params, **per_step)[0].tolist() == [-30, -40]
+    assert not recwarn.list
+
+
+def test_row_wise_adagrad_keeps_its_own_max_norm():
+    def stepped(limit, **per_step):
+        rowwise, params = refimpl.rowwise_adagrad(max_norm=limit), jnp.ones((1, 2))
+        tx = refimpl.chain(refimpl.clip_grad_norm(50.0), rowwise)
+        return tx.step(GRADS[None], tx.init(params), params, **per_step)
+
+    assert_same_bits(stepped(9.0, max_norm=0.5), stepped(0.5))
+
+
+@pytest.mark.parametrize("keyword", ["norm_type", "maxnorm", "lr"])
+def test_a_keyword_without_a_reader_is_not_ignored_in_silence(keyword):
+    clip, sgd = refimpl.clip_grad_norm(1.0), refimpl.sgd()
+    for tx in (clip, sgd, optax.chain(clip, sgd)):
+        with pytest.warns(UserWarning, match=f"update ignores {keyword}="):
+            clipped(tx, params=GRADS, **{keyword: 1})
+    tx = refimpl.chain(clip, sgd)
+    with pytest.raises(TypeError, match=f"step got {keyword}="):
+        tx.step(GRADS, tx.init(GRADS), GRADS, **{keyword: 1})
+
+
+def test_scaled_gradients_are_not_clipped_in_silence():
+    with pytest.warns(UserWarning, match="clips the scaled gradients"):
+        clipped(refimpl.clip_grad_norm(1.0), grad_scale=2.0)
+
+
+def test_an_order_replaces_pytorchs():
+    # After 4096**2, PyTorch's first lane loses every further 1.
+    grads = np.ones(8 * 64, np.float32)
+    grads[0] = 4096
+    default, exact = (
+        clipped(refimpl.clip_grad_norm(1.0, **order), grads)[1].total_norm
+        for order in ({}, {"order": reductions.Exact()})
+    )
+    assert default == np.float32(math.sqrt(4096**2 + 7 * 64))
+    assert exact == np.float32(math.sqrt(4096**2 + 511)) != default
+
+
+def test_bad_options():
+    with pytest.raises(TypeError, match="order must be an Order"):
+        refimpl.clip_grad_norm(1.0, order="pairwise")
+    with pytest.raises(ValueError, match="order replaces threads"):
+        refimpl.clip_grad_norm(1.0, order=reductions.Pairwise(), threads=2)
+    with pytest.raises(ValueError, match="max_norm must be in"):
+        clipped(refimpl.clip_grad_norm(1.0), max_norm=-1.0)
+    with pytest.raises(TypeError, match="schedule"):
+        clipped(refimpl.clip_grad_norm(1.0), max_norm=lambda count: 1.0)
