@@ -141,6 +141,17 @@ def test_numpys_orders_stream_in_c_order(tmp_path, monkeypatch, shape, dtype, or
         assert found == [expected[i : i + 7].tobytes() for i in range(0, expected.size, 7)]
 
 
+def test_numpys_float8_is_read_as_itself_or_refused_as_ambiguous(tmp_path):
+    for name in (name for name in ml_dtypes.__all__ if name.startswith("float8")):
+        np.save(tmp_path / "a.npy", array := noise(name))
+        np.savez(tmp_path / "a.npz", x=array)
+        if name == "float8_e5m2":
+            assert described(parity.load(tmp_path / "a.npy")) == described(array)
+            assert described(parity.load(tmp_path / "a.npz")) == described({"x": array})
+        else:
+            refused(tmp_path / "a.npy", "'array' is raw bytes")
+
+
 def npy_header(shape, descr="<f4", fortran_order=False):
     file = io.BytesIO()
     npy.write_array_header_1_0(
@@ -216,8 +227,7 @@ BAD_FILES = [
     ("a.npy", saved_by(np.save, np.ones(1)) * 2, "more data than one array"),
     ("a.npy", saved_by(np.save, {"a": 1}), "pickled objects"),
     ("a.npz", saved_by(np.savez, x=np.array([None])), "'x' holds pickled objects"),
-    ("a.npy", saved_by(np.save, noise("float8_e4m3fn")), "every float8 alike"),
-    ("a.npy", saved_by(np.save, noise("float8_e5m2")), "every float8 alike|bad header"),
+    ("a.npy", saved_by(np.save, noise("float8_e4m3fn")), "every float8 but e5m2 alike"),
     ("a.npy", saved_by(np.save, np.zeros(1, "i1,i1")), "neither numbers nor text"),
     ("a.safetensors", with_tree("null", "2"), "format 2 is newer"),
     ("a.safetensors", with_tree("null"), "'x' has no place"),
@@ -253,6 +263,7 @@ def test_without_torch_the_error_says_so(tmp_path, monkeypatch):
         ("a.npz", {"a": {"b": np.ones(1)}, "a/b": np.ones(1)}, "the name 'a/b'"),
         ("a.npz", {"a": [print]}, "'a/0' is a builtin_function_or_method"),
         ("a.npz", {0.5: 1}, "the key 0.5"),
+        ("a.npz", {"a": {1}}, "'a' is a set, which only a .pt file"),
         ("a.npz", {"a\0b": np.ones(1)}, "cannot be a name"),
         ("a.safetensors", {"a": np.ones(1, "complex128")}, "which safetensors lacks"),
         ("a.npy", np.ones(1), "use .npz"),

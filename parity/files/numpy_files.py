@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import io
 import json
+import re
 import shutil
 import tempfile
 import tokenize
@@ -99,11 +101,16 @@ def _header(name: str, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype
     try:
         is_short = npy.read_magic(file) == (1, 0)
         # NumPy would read the whole header before it looks at its size.
-        length = int.from_bytes(file.read(2 if is_short else 4), "little")
+        prefix = file.read(2 if is_short else 4)
+        length = int.from_bytes(prefix, "little")
         if length > MAX_HEADER_BYTES:
             raise ValueError(f"it claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
-        file.seek(npy.MAGIC_LEN)
-        return (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(file)
+        header = file.read(length)
+        # NumPy writes this name for float8_e5m2, and for no other type, but cannot read it.
+        known, is_e5m2 = re.subn(rb"(?<='descr': ')[<>|]f1'", b"|V1'", header)
+        read = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read(io.BytesIO(prefix + known))
+        return shape, is_fortran, np.dtype(ml_dtypes.float8_e5m2) if is_e5m2 else dtype
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         cause = f"truncated, or not in NumPy's format: {name!r} has a bad header ({error})"
         raise InputError(cause) from None
@@ -119,7 +126,8 @@ def _dtype(name: str, written: np.dtype, recorded: np.dtype | None) -> np.dtype:
         if written.itemsize == 2:
             return np.dtype(ml_dtypes.bfloat16)
         raise InputError(
-            f"{name!r} is raw bytes, as NumPy saves every float8 alike: save it with parity.save"
+            f"{name!r} is raw bytes, as NumPy saves every float8 but e5m2 alike: "
+            "save it with parity.save"
         )
     if not (dtypes.is_numeric(written) or (written.kind in "US" and written.itemsize)):
         raise InputError(f"{name!r} has the dtype {written}, which is neither numbers nor text")

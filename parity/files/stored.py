@@ -76,8 +76,17 @@ def in_memory(array: np.ndarray) -> Stored:
     return Stored(array.shape, array.dtype, pieces, memory_order=memory_order_of(array))
 
 
+class _SortedSet(frozenset):
+    """Plain values are compared by their text, and Python's for a set depends on its history."""
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(sorted(map(repr, self))) + "}" if self else "set()"
+
+
 def plain(value: Any) -> Stored:
     """A Python value as a scalar."""
+    if isinstance(value, set | frozenset):
+        value = _SortedSet(value)
     dtype: type = object
     if isinstance(value, bool | float):
         dtype = type(value)

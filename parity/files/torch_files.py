@@ -1,7 +1,11 @@
 """PyTorch's files, through its weights-only loader. torch is imported only when one is met."""
 
 import contextlib
+import errno
+import io
 import re
+import shutil
+import tempfile
 import warnings
 import zipfile
 from pathlib import Path
@@ -10,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from parity.errors import InputError
-from parity.files import dtypes, trees
+from parity.files import dtypes, protocols, stand_ins, trees
 from parity.files.stored import checked_bytes, in_memory
 
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
+# The format before PyTorch 1.6: three of a header, the tree, and the keys of its storages.
+_OLD_FORMATS_PICKLES = 5
 
 
 def read(path: Path, resources: contextlib.ExitStack) -> Any:
@@ -22,30 +28,82 @@ def read(path: Path, resources: contextlib.ExitStack) -> Any:
         start = file.read(len(_ZIP_MAGIC))
     if not start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
         raise InputError("not a file of torch.save: it is neither a zip archive nor a pickle")
-    mappable = start == _ZIP_MAGIC and _is_uncompressed(path)
-    torch = _torch()
+    torch, is_zip = _torch(), start == _ZIP_MAGIC
+    mappable = is_zip and _is_uncompressed(path)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        if _protocol(path, is_zip) > 2:
+            path = _rewritten(path, is_zip, resources)
+            mappable = is_zip
+        with warnings.catch_warnings(action="ignore"), stand_ins.allowed(torch.serialization):
             tree = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except InputError:
+        raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise InputError(_cause(error, is_zip=start == _ZIP_MAGIC)) from None
+        raise InputError(_cause(error, is_zip)) from None
+    return trees.map_leaves(_entry, tree)
 
-    def entry(name: str, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            array = dtypes.from_torch(name, leaf)
-            # With a stride of 0, a tiny file can claim any shape.
-            checked_bytes(name, array.shape, array.dtype)
-            return in_memory(array)
-        if isinstance(leaf, torch.dtype | torch.device):
-            return str(leaf)
-        if type(leaf).__module__ != "builtins":
-            raise InputError(f"{name!r} is a {type(leaf).__name__}, not a tensor or a plain value")
-        # A plain value is compared by its text, which would round a tensor.
-        if isinstance(leaf, set) and not all(isinstance(x, str | int | float) for x in leaf):
-            raise InputError(f"{name!r} is a set of more than numbers and text: save it as a list")
+
+def _entry(name: str, leaf: Any) -> Any:
+    """A `Stored`, or a plain value."""
+    import torch
+
+    if isinstance(leaf, stand_ins.Array) and leaf.value is not None:
+        leaf = leaf.value
+    if isinstance(leaf, stand_ins.Dtype):
+        return leaf.value.name
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "US":
+        return leaf.tolist()
+    if isinstance(leaf, torch.dtype | torch.device):
+        return str(leaf)
+    arrays, containers = torch.Tensor | np.ndarray | np.generic, dict | list | tuple
+    if not isinstance(leaf, arrays | containers | trees.Plain):
+        raise InputError(f"{name!r} is a {type(leaf).__name__}, not a tensor or a plain value")
+    leaf = trees.savable(name, leaf)
+    if not isinstance(leaf, np.ndarray):
         return leaf
+    # With a stride of 0, a tiny file can claim any shape.
+    checked_bytes(name, leaf.shape, leaf.dtype)
+    return in_memory(leaf)
 
-    return trees.map_leaves(entry, tree)
+
+def _protocol(path: Path, is_zip: bool) -> int:
+    """The `pickle_protocol` of `torch.save`."""
+    with contextlib.ExitStack() as opened:
+        if is_zip:
+            archive = opened.enter_context(zipfile.ZipFile(path))
+            pickles = [x for x in archive.infolist() if _is_pickle(x)]
+            start = opened.enter_context(archive.open(pickles[0])).read(2) if pickles else b""
+        else:
+            start = opened.enter_context(path.open("rb")).read(2)
+    return start[-1] if start.startswith(_PICKLE_MAGIC) else 0
+
+
+def _is_pickle(member: zipfile.ZipInfo) -> bool:
+    return member.filename.partition("/")[2] == "data.pkl"
+
+
+def _rewritten(path: Path, is_zip: bool, resources: contextlib.ExitStack) -> Path:
+    """A temporary copy of the file, in protocol 2."""
+    folder = resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+    copy = Path(folder, "copy.pt")
+    if not is_zip:
+        with path.open("rb") as old, copy.open("wb") as new:
+            for _ in range(_OLD_FORMATS_PICKLES):
+                if old.peek(1):
+                    new.write(protocols.in_protocol_2(old))
+            shutil.copyfileobj(old, new)
+        return copy
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(copy, "w") as target:
+        for member in source.infolist():
+            # It promises the alignment of PyTorch's own writer.
+            if member.filename.partition("/")[2] == ".format_version":
+                continue
+            with source.open(member) as a, target.open(member.filename, "w", force_zip64=True) as b:
+                if _is_pickle(member):
+                    b.write(protocols.in_protocol_2(io.BytesIO(a.read())))
+                else:
+                    shutil.copyfileobj(a, b)
+    return copy
 
 
 def write(path: Path, tree: Any) -> None:
@@ -83,6 +141,8 @@ def _is_uncompressed(path: Path) -> bool:
 def _cause(error: Exception, is_zip: bool) -> str:
     """torch's own message is many lines, and advises to turn the protection off."""
     text = str(error)
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return "no room in the temporary folder for a copy in pickle protocol 2"
     if found := re.search(r"GLOBAL (\S+)", text):
         # The older format has no end mark, so the name may just be cut short.
         doubt = "" if is_zip else "truncated, or "
@@ -90,6 +150,8 @@ def _cause(error: Exception, is_zip: bool) -> str:
             f"{doubt}holds a pickled {found[1]}, and only tensors and plain values are loaded: "
             "save a state_dict() without it"
         )
+    if "Invalid magic number" in text:
+        return "a pickle, but not a file of torch.save"
     if "TorchScript" in text:
         return "a TorchScript archive: save the module's state_dict() instead"
     detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0][:160]

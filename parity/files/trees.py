@@ -21,6 +21,7 @@ BARE_NAME = "array"
 MAX_ENTRIES = 2_000_000
 
 Keys = tuple[Any, ...]
+Plain = bool | int | float | complex | str | bytes | bytearray | set | frozenset | None
 
 
 def name_of(keys: Keys) -> str:
@@ -41,7 +42,8 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any) -> Any:
         if isinstance(node, tuple) and hasattr(node, "_asdict"):
             node = node._asdict()
         if isinstance(node, Mapping):
-            node = {key: visit((*keys, key), child) for key, child in node.items()}
+            items = [(k.item() if isinstance(k, np.generic) else k, x) for k, x in node.items()]
+            node = {key: visit((*keys, key), child) for key, child in items}
         elif isinstance(node, list | tuple):
             children = [visit((*keys, index), child) for index, child in enumerate(node)]
             node = children if isinstance(node, list) else tuple(children)
@@ -64,9 +66,13 @@ def savable(name: str, leaf: Any) -> Any:
     """A leaf as a builtin value, or as an array in this machine's byte order."""
     if leaf is None or _is_empty(leaf):
         return leaf
-    for kind in (bool, int, float, str):
+    for kind in (bool, int, float, str, bytes, bytearray):
         if isinstance(leaf, kind):
             return kind(leaf)
+    if type(leaf) is complex:
+        return leaf
+    if isinstance(leaf, set | frozenset):
+        return {_member(name, member) for member in leaf}
     if (torch := sys.modules.get("torch")) and isinstance(leaf, torch.Tensor):
         leaf = dtypes.from_torch(name, leaf)
     if not hasattr(leaf, "__array__"):
@@ -96,6 +102,9 @@ def encode(tree: Any) -> tuple[dict[str, str], dict[str, np.ndarray]]:
             return children if isinstance(node, list) else {"tuple": children}
         if isinstance(node, float) and not math.isfinite(node):
             return {"float": str(node)}
+        if isinstance(node, complex | bytes | bytearray | set):
+            kind = type(node).__name__
+            raise InputError(f"{name_of(keys)!r} is a {kind}, which only a .pt file can hold")
         return node
 
     return {VERSION_KEY: str(VERSION), "tree": json.dumps(visit((), tree))}, arrays
@@ -144,6 +153,17 @@ def decode(metadata: Mapping[str, Any], arrays: dict[str, Any]) -> Any:
     if unused:
         raise InputError(f"the array {next(iter(unused))!r} has no place in the file's tree")
     return tree
+
+
+def _member(name: str, member: Any) -> Any:
+    """A plain value is compared by its text, which would round a tensor."""
+    if type(member) is tuple:
+        return tuple(_member(name, x) for x in member)
+    if isinstance(member, np.generic):
+        member = member.item()
+    if not isinstance(member, int | float | str | bytes | None):
+        raise InputError(f"{name!r} is a set of more than numbers and text: save it as a list")
+    return savable(name, member)
 
 
 def _is_empty(node: Any) -> bool:
