@@ -29,6 +29,15 @@ class Build:
 
     has_fused_adagrad: bool = True
 
+    adds_adjacent_lanes_first: bool = False
+    """Whether FBGEMM sums a warp by neighbouring pairs, and not by halves."""
+
+    shared_memory_bytes: int = 144 << 10
+    """How much of a block's shared memory FBGEMM's backward pass allows itself."""
+
+    shrinks_blocks_for_long_bags: bool = False
+    """Whether that pass has a quarter of the threads once bags average two ids."""
+
     def __repr__(self) -> str:
         return f"Build({self.name!r})"
 
@@ -43,7 +52,15 @@ CUDA_2_10 = dataclasses.replace(
     has_unfused_rules=False,
     has_fused_adagrad=False,
 )
-ROCM = Build(name="rocm", on_gpu=True, warp_size=64, math_library="nearest")
+ROCM = Build(
+    name="rocm",
+    on_gpu=True,
+    warp_size=64,
+    math_library="nearest",
+    adds_adjacent_lanes_first=True,
+    shared_memory_bytes=64 << 10,
+    shrinks_blocks_for_long_bags=True,
+)
 
 BUILDS = {build.name: build for build in (CPU, CUDA, CUDA_2_10, ROCM)}
 
