@@ -13,8 +13,9 @@ from refimpl.embedding.tables import TableBatchedEmbedding
 from refimpl.optim.adagrad import adagrad
 from refimpl.optim.adam import adam, adamw
 from refimpl.optim.combine import chain, partition
-from refimpl.optim.fbgemm import adagradw, rowwise_adagrad
+from refimpl.optim.counter import adagradw
 from refimpl.optim.hyper import double, tabulated
+from refimpl.optim.rowwise import rowwise_adagrad
 from refimpl.optim.sgd import sgd
 
 if TYPE_CHECKING:

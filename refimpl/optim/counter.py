@@ -5,24 +5,38 @@ import math
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic, casts
 from refimpl.arith.libm import expf
 from refimpl.arith.loops import in_order
-from refimpl.match import Match
-from refimpl.optim import rows
+from refimpl.optim import fbgemm
 from refimpl.optim.elementwise import Mixed
+from refimpl.optim.hyper import Hyperparameter
 from refimpl.optim.libraries import SINGLE, power
+from refimpl.optim.rows import RowRule, Store
 from refimpl.optim.rule import Doubles, Slots
+from refimpl.optim.settings import Settings
+from refimpl.optim.transform import Transform
+from refimpl.optim.warps import sum_of_squares
 
 
 @dataclasses.dataclass(frozen=True)
-class CounterAdagrad(rows.RowRule):
+class CounterAdagrad(RowRule):
+    """`rowwise_adagrad_with_counter` in fbgemm_gpu/codegen/genscript/optimizers.py.
+
+    A row becomes `correction * w - multiplier * g`. The modes differ in those two factors.
+    """
+
     cowclip: bool
     decay_mode: str
     may_fade: bool
     learning_rate_mode: str = "equal"
     threshold_is_ratio: bool = False
+
+    @property
+    def decays(self) -> bool:
+        return self.decay_mode != "none" and not (self.cowclip and self.decay_mode == "adagradw")
 
     @property
     def adjusts_tail_ids(self) -> bool:
@@ -32,6 +46,127 @@ class CounterAdagrad(rows.RowRule):
         shapes = dict.fromkeys(("momentum1", "prev_iter", "row_counter"), shape[:1])
         return shapes | ({"max_counter": ()} if self.adjusts_tail_ids else {})
 
+    def update_rows(
+        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: Store
+    ) -> tuple[Array, Slots]:
+        w, one = ar.load(weights), ar.load(1.0)
+        lr, decay = ar.load(c["learning_rate"]), ar.load(c["weight_decay"])
+        prev_iter = slots["prev_iter"].astype(jnp.float64)
+        gap = jnp.where(prev_iter == 0, 1.0, c["iter"] - prev_iter)
+        new = {
+            "row_counter": self._count(slots["row_counter"], gap, c["counter_halflife"]),
+            "prev_iter": jnp.broadcast_to(c["iter"].astype(jnp.float32), prev_iter.shape),
+        }
+        count = ar.load(new["row_counter"])
+
+        l2 = self.decay_mode == "l2"
+        reads_fp16 = weights.dtype == jnp.float16 and (l2 or self.cowclip)
+        squares = sum_of_squares(self.build, ar, ar.fma(decay, w, g) if l2 else g, reads_fp16)
+        momentum1 = ar.add(ar.load(slots["momentum1"]), ar.div(squares, ar.load(float(g.shape[1]))))
+        new["momentum1"] = ar.store(momentum1, slots["momentum1"].dtype)
+        denominator = ar.add(ar.sqrt(momentum1), ar.load(c["eps"]))
+        multiplier = plain = ar.div(lr, denominator)
+        correction = one
+
+        if self.cowclip:
+            multiplier = self._clipped(ar, plain, weights, squares, count, c)
+            if self.decays:
+                correction = ar.fma(-decay, multiplier if l2 else lr, one)
+        else:
+            if self.adjusts_tail_ids:
+                multiplier = self._by_frequency(ar, plain, count, c)
+            if self.decay_mode == "adagradw":
+                correction, multiplier = self._adagradw(ar, multiplier, denominator, count, gap, c)
+            elif self.decays:
+                rarity = ar.div(ar.load(c["counter_halflife"]), count)
+                correction = ar.fma(-ar.mul(rarity, decay), plain if l2 else lr, one)
+            has_begun = (c["iter"] > c["adjustment_iter"]) | (c["adjustment_iter"] <= 0)
+            correction = jnp.where(has_begun, correction, one)
+            multiplier = jnp.where(has_begun, multiplier, plain)
+
+        return store(ar.fma(correction, w, -ar.mul(multiplier, g))), new
+
+    def _count(self, count: Array, gap: Array, halflife: Array) -> Array:
+        """Count this lookup. Earlier ones fade at a positive half-life, and are dropped at 0."""
+        # Counters are f32 whatever the working precision: bf16 cannot count past 256.
+        ar, one = SINGLE, SINGLE.load(1.0)
+        raw = jnp.where(halflife == 0, one, ar.add(count, one))
+        if not self.may_fade:
+            return raw
+        rate = ar.div(ar.load(math.log(2)), ar.load(halflife))
+        fading = expf(ar.load(SCALARS.mul(-gap, ar.double(rate))))
+        return jnp.where(halflife > 0, ar.fma(fading, count, one), raw)
+
+    def _adagradw(
+        self,
+        ar: Arithmetic,
+        multiplier: Array,
+        denominator: Array,
+        count: Array,
+        gap: Array,
+        c: Doubles,
+    ) -> tuple[Array, Array]:
+        """AdagradW's correction and multiplier, with the decay of the steps that a row missed."""
+        lr, halflife = ar.load(c["learning_rate"]), c["counter_halflife"]
+        by_root = ar.mul(ar.div(lr, denominator), ar.sqrt(count))
+        if self.build.math_library == "libdevice":  # NVIDIA's powf(x, 1) is not always x.
+            count = power(self.build, ar, count, ar.load(1.0))
+        by_count = ar.div(ar.fmin(ar.mul(lr, count), ar.load(c["adjustment_ub"])), denominator)
+        multiplier = jnp.where(
+            halflife == -1, by_root, jnp.where(halflife == -2, by_count, multiplier)
+        )
+
+        correction = ar.fma(-ar.load(c["weight_decay"]), lr, ar.load(1.0))
+        missed = jnp.minimum(gap, c["iter"] - c["adjustment_iter"]) - 1
+        lazy = power(self.build, ar, correction, ar.load(missed))
+        return ar.mul(correction, lazy), ar.mul(multiplier, lazy)
+
+    def _by_frequency(self, ar: Arithmetic, multiplier: Array, count: Array, c: Doubles) -> Array:
+        """The learning-rate modes, for rows whose count is above the tail-id threshold."""
+        d, peak, strength = SCALARS, ar.load(c["max_counter"]), ar.load(c["adjustment_ub"])
+        threshold = ar.load(c["tail_id_threshold"])
+        if self.threshold_is_ratio:
+            threshold = jnp.floor(ar.mul(threshold, peak))
+
+        def raised(ratio: Array) -> Array:
+            return ar.double(power(self.build, ar, ar.load(ratio), strength))
+
+        if self.learning_rate_mode == "counter_sgd":
+            denominator = ar.add(ar.sqrt(ar.mul(strength, count)), ar.load(c["eps"]))
+            adjusted = ar.div(ar.load(c["learning_rate"]), denominator)
+        else:
+            seen = d.add(ar.double(count), d.load(1.0))
+            if self.learning_rate_mode == "tail_id_lr_increase":
+                factor = raised(d.div(ar.double(peak), seen))
+                factor = d.fmax(d.fmin(factor, d.load(10.0)), d.load(1.0))
+            else:
+                factor = raised(d.div(seen, ar.double(peak)))
+                factor = d.fmin(d.fmax(factor, d.load(0.1)), d.load(1.0))
+            adjusted = ar.load(d.mul(ar.double(multiplier), factor))
+        return jnp.where(ar.less(threshold, count), adjusted, multiplier)
+
+    def _clipped(
+        self,
+        ar: Arithmetic,
+        multiplier: Array,
+        weights: Array,
+        g_squares: Array,
+        count: Array,
+        c: Doubles,
+    ) -> Array:
+        """CowClip shortens the step where the gradient is long for its row."""
+        on_cpu = not self.build.on_gpu
+        w, mixed = ar.load(weights), Mixed.of(ar, in_double=on_cpu)
+        d, widen = mixed.wide, mixed.widen
+        if on_cpu and weights.dtype == jnp.float16:  # In C++, a product of two halves is a half.
+            w_squares = in_order(ar, ar.add, ar.load(ar.store(ar.mul(w, w), jnp.float16)))[:, None]
+        else:
+            w_squares = sum_of_squares(self.build, ar, w)
+        scaled_norm = ar.mul(ar.load(c["weight_norm_coefficient"]), ar.sqrt(w_squares))
+        limit = d.mul(widen(count), widen(ar.fmax(scaled_norm, ar.load(c["lower_bound"]))))
+        ratio = d.fmin(d.load(1.0), d.div(limit, widen(ar.sqrt(g_squares))))
+        return mixed.assign(d.mul(ratio, widen(multiplier)))
+
     def shared(self, slots: list[Slots]) -> Doubles:
         if not (self.adjusts_tail_ids and slots):
             return {}
@@ -39,6 +174,7 @@ class CounterAdagrad(rows.RowRule):
         return {"largest_count": SCALARS.load(peaks.max())}
 
     def update_shared(self, shared: Slots, c: Doubles) -> Slots:
+        """`max_counter`, as the `forward` of FBGEMM's module refreshes it."""
         if not shared:
             return shared
         period = c["max_counter_update_freq"]
@@ -48,126 +184,54 @@ class CounterAdagrad(rows.RowRule):
         fresh = casts.narrow(c["largest_count"] + 1, jnp.float32, keep_subnormals=False)
         return {"max_counter": jnp.where(due, fresh, shared["max_counter"])}
 
-    def update_rows(
-        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: rows.Store
-    ) -> tuple[Array, Slots]:
-        w, one = ar.load(weights), ar.load(1.0)
-        lr, decay = ar.load(c["learning_rate"]), ar.load(c["weight_decay"])
-        prev_iter = slots["prev_iter"].astype(jnp.float64)
-        gap = jnp.where(prev_iter == 0, 1.0, c["iter"] - prev_iter)
-        new = {
-            "row_counter": _count(slots["row_counter"], gap, c["counter_halflife"], self.may_fade),
-            "prev_iter": jnp.broadcast_to(c["iter"].astype(jnp.float32), prev_iter.shape),
-        }
-        count = ar.load(new["row_counter"])
 
-        l2 = self.decay_mode == "l2"
-        fused = weights.dtype == jnp.float16 and (l2 or self.cowclip)
-        squares = rows.sum_of_squares(self.match, ar, ar.fma(decay, w, g) if l2 else g, fused)
-        new["momentum1"], denominator = rows.accumulate(
-            ar, slots["momentum1"], squares, g.shape[1], c
-        )
-        step_size = plain_step = ar.div(lr, denominator)
-        shrink = one
-
-        if self.cowclip:
-            step_size = _cowclip(self.match, ar, plain_step, weights, squares, count, c)
-            if self.decay_mode in ("l2", "decouple"):
-                shrink = ar.fma(-decay, step_size if l2 else lr, one)
-        else:
-            if self.adjusts_tail_ids:
-                step_size = self._by_frequency(ar, plain_step, count, c)
-            if self.decay_mode == "adagradw":
-                shrink, step_size = _adagradw(self.match, ar, step_size, denominator, count, gap, c)
-            elif self.decay_mode != "none":
-                rarity = ar.div(ar.load(c["counter_halflife"]), count)
-                rate = plain_step if l2 else lr
-                shrink = ar.fma(-ar.mul(rarity, decay), rate, one)
-            adjusts = c["iter"] > c["adjustment_iter"]
-            adjusts |= c["adjustment_iter"] <= 0
-            shrink = jnp.where(adjusts, shrink, one)
-            step_size = jnp.where(adjusts, step_size, plain_step)
-
-        return store(rows.descend(ar, w, g, shrink, step_size)), new
-
-    def _by_frequency(self, ar: Arithmetic, step_size: Array, count: Array, c: Doubles) -> Array:
-        """The learning-rate modes, for rows whose count is above the tail-id threshold."""
-        d, peak, strength = SCALARS, ar.load(c["max_counter"]), ar.load(c["adjustment_ub"])
-        threshold = ar.load(c["tail_id_threshold"])
-        if self.threshold_is_ratio:
-            threshold = jnp.floor(ar.mul(threshold, peak))
-
-        if self.learning_rate_mode == "counter_sgd":
-            denominator = ar.add(ar.sqrt(ar.mul(strength, count)), ar.load(c["eps"]))
-            adjusted = ar.div(ar.load(c["learning_rate"]), denominator)
-        else:
-            seen = d.add(ar.double(count), d.load(1.0))
-            if self.learning_rate_mode == "tail_id_lr_increase":
-                ratio = ar.double(
-                    power(self.match, ar, ar.load(d.div(ar.double(peak), seen)), strength)
-                )
-                factor = d.fmax(d.fmin(ratio, d.load(10.0)), d.load(1.0))
-            else:
-                ratio = ar.double(
-                    power(self.match, ar, ar.load(d.div(seen, ar.double(peak))), strength)
-                )
-                factor = d.fmin(d.fmax(ratio, d.load(0.1)), d.load(1.0))
-            adjusted = ar.load(d.mul(ar.double(step_size), factor))
-        return jnp.where(ar.less(threshold, count), adjusted, step_size)
+def may_fade(counter_halflife: Hyperparameter) -> bool:
+    """Whether this half-life is, or may become, positive."""
+    return not isinstance(counter_halflife, int) or counter_halflife > 0
 
 
-def _count(count: Array, gap: Array, halflife: Array, may_fade: bool) -> Array:
-    """Count this lookup. Earlier ones fade at a positive half-life, and are dropped at 0."""
-    # Counters are f32 whatever the working precision: bf16 cannot count past 256.
-    ar, one = SINGLE, SINGLE.load(1.0)
-    raw = jnp.where(halflife == 0, one, ar.add(count, one))
-    if not may_fade:
-        return raw
-    rate = ar.div(ar.load(math.log(2)), ar.load(halflife))
-    fading = expf(ar.load(SCALARS.mul(-gap, ar.double(rate))))
-    return jnp.where(halflife > 0, ar.fma(fading, count, one), raw)
+def adagradw(
+    learning_rate: Hyperparameter = 0.01,
+    *,
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0.0,
+    counter_halflife: int = -1,
+    adjustment_iter: int = -1,
+    adjustment_ub: Hyperparameter = 1.0,
+    match: str = "cpu",
+    opmath: DTypeLike | None = None,
+    state_dtype: DTypeLike | None = None,
+    subnormals: str = "flush",
+) -> Transform:
+    """FBGEMM's AdagradW, bit for bit: `rowwise_adagrad` with the counter mode `"adagradw"`.
 
+    For a row that was looked up `n` times, last `gap` steps ago::
 
-def _adagradw(
-    match: Match,
-    ar: Arithmetic,
-    step_size: Array,
-    denominator: Array,
-    count: Array,
-    gap: Array,
-    c: Doubles,
-) -> tuple[Array, Array]:
-    lr, halflife = ar.load(c["learning_rate"]), c["counter_halflife"]
-    by_root = ar.mul(ar.div(lr, denominator), ar.sqrt(count))
-    # Upstream raises the count to the power 1, which NVIDIA's powf does not always get right.
-    raised = power(match, ar, count, ar.load(1.0)) if match.is_cuda else count
-    by_count = ar.div(ar.fmin(ar.mul(lr, raised), ar.load(c["adjustment_ub"])), denominator)
-    step_size = jnp.where(halflife == -1, by_root, jnp.where(halflife == -2, by_count, step_size))
+        momentum1 = momentum1 + mean(g * g)
+        rate = lr * sqrt(n)                  # counter_halflife -1
+             = min(lr * n, adjustment_ub)    # -2
+             = lr                            # otherwise
+        shrink = 1 - lr * weight_decay
+        w = shrink ** (gap - 1) * (shrink * w - rate / (sqrt(momentum1) + eps) * g)
 
-    shrink = ar.fma(-ar.load(c["weight_decay"]), lr, ar.load(1.0))
-    missed = jnp.minimum(gap, c["iter"] - c["adjustment_iter"]) - 1
-    lazy = power(match, ar, shrink, ar.load(missed))
-    return ar.mul(shrink, lazy), ar.mul(step_size, lazy)
+    Up to step `adjustment_iter` it is plain row-wise Adagrad, and decay is owed from there.
 
-
-def _cowclip(
-    match: Match,
-    ar: Arithmetic,
-    step_size: Array,
-    weights: Array,
-    g_squares: Array,
-    count: Array,
-    c: Doubles,
-) -> Array:
-    """Shorten the step where the gradient is long for its row. The CPU's ratio is in double."""
-    w, mixed = ar.load(weights), Mixed.of(ar, in_double=not match.on_gpu)
-    d, widen = mixed.wide, mixed.widen
-    if weights.dtype == jnp.float16 and not match.on_gpu:
-        # In C++, the product of two halves is a half.
-        w_squares = in_order(ar, ar.add, ar.load(ar.store(ar.mul(w, w), weights.dtype)))[:, None]
-    else:
-        w_squares = rows.sum_of_squares(match, ar, w)
-    scaled_norm = ar.mul(ar.load(c["weight_norm_coefficient"]), ar.sqrt(w_squares))
-    limit = d.mul(widen(count), widen(ar.fmax(scaled_norm, ar.load(c["lower_bound"]))))
-    ratio = d.fmin(d.load(1.0), d.div(limit, widen(ar.sqrt(g_squares))))
-    return mixed.assign(d.mul(ratio, widen(step_size)))
+    Example:
+        >>> import jax.numpy as jnp, refimpl
+        >>> tx, table = refimpl.adagradw(0.5, weight_decay=1.0), jnp.ones((2, 1))
+        >>> table, state = tx.step(jnp.zeros((2, 1)), tx.init(table), table, rows=[1])
+        >>> table.tolist(), state.row_counter.tolist()
+        ([[1.0], [0.5]], [0.0, 1.0])
+    """
+    return fbgemm.transform(
+        CounterAdagrad(cowclip=False, decay_mode="adagradw", may_fade=may_fade(counter_halflife)),
+        Settings(match, opmath, state_dtype, subnormals),
+        learning_rate=learning_rate,
+        eps=eps,
+        weight_decay=weight_decay,
+        counter_halflife=counter_halflife,
+        adjustment_iter=adjustment_iter,
+        adjustment_ub=adjustment_ub,
+        tail_id_threshold=0.0,
+        max_counter_update_freq=1000,
+    )

@@ -1,4 +1,4 @@
-"""What FBGEMM's row-wise optimizers have in common."""
+"""The state of FBGEMM's optimizers, and how their row updates apply to a dense gradient."""
 
 import abc
 import functools
@@ -14,12 +14,7 @@ from jax import Array
 from jax.experimental import checkify
 
 from refimpl.arith import SCALARS, Arithmetic, casts
-from refimpl.arith.loops import in_order
-from refimpl.match import Match
-from refimpl.optim import warps
 from refimpl.optim.rule import Doubles, Inputs, Layout, Rule, Slots
-
-_AVX2_LANES = 8
 
 Store = Callable[[Array], Array]
 
@@ -47,6 +42,11 @@ class RowRule(Rule):
     keywords = frozenset({"rows", "iteration"})
     fixed = frozenset({"counter_halflife"})
     absent_if_zero = frozenset({"max_norm"})
+
+    @property
+    def decays(self) -> bool:
+        """Whether the rule reads `weight_decay`."""
+        return False
 
     @abc.abstractmethod
     def update_rows(
@@ -130,34 +130,3 @@ def row_mask(name: str, rows: Any, param: Array) -> Array | None:
             ((rows >= 0) & (rows < count)).all(), "rows holds an id outside its table"
         )
     return jnp.zeros(count, bool).at[rows].set(True, mode="drop", wrap_negative_indices=False)
-
-
-def sum_of_squares(match: Match, ar: Arithmetic, x: Array, fused: bool = False) -> Array:
-    """Each row's sum, as a column: by a warp, or on the CPU from left to right.
-
-    There, upstream's compiler fused the loops that it could not vectorise: those that read fp16.
-    """
-    if match.on_gpu:
-        return warps.warp_dot(match, ar, x, x)[:, None]
-    return (warps.fused_products(ar, x, x) if fused else in_order(ar, ar.add, ar.mul(x, x)))[
-        :, None
-    ]
-
-
-def sum_of_squares_in_lanes(ar: Arithmetic, x: Array) -> Array:
-    """Each row's sum as FBGEMM's AVX2 kernel has it: in 8 lanes, then by adjacent pairs."""
-    lanes = in_order(ar, ar.add, warps.in_rounds(ar.mul(x, x), _AVX2_LANES))
-    return warps.by_pairs(ar, lanes)[:, None]
-
-
-def accumulate(
-    ar: Arithmetic, momentum1: Array, squares: Array, dim: int, c: Doubles
-) -> tuple[Array, Array]:
-    """Add a row's mean square to its state. Returns the stored state and `sqrt(state) + eps`."""
-    total = ar.add(ar.load(momentum1), ar.div(squares, ar.load(float(dim))))
-    return ar.store(total, momentum1.dtype), ar.add(ar.sqrt(total), ar.load(c["eps"]))
-
-
-def descend(ar: Arithmetic, w: Array, g: Array, shrink: Array, step_size: Array) -> Array:
-    """`shrink * w - step_size * g`"""
-    return ar.fma(shrink, w, -ar.mul(step_size, g))

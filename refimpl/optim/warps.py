@@ -7,9 +7,10 @@ from jax import Array
 
 from refimpl.arith import Arithmetic
 from refimpl.arith.loops import in_order
-from refimpl.match import Match
+from refimpl.builds import Build
 
 _PER_LOAD = 4
+_AVX2_LANES = 8
 
 
 def in_rounds(x: Array, *shape: int) -> Array:
@@ -38,10 +39,27 @@ def fused_products(ar: Arithmetic, x: Array, y: Array, start: Array | None = Non
     return in_order(ar, lambda total, pair: ar.fma(pair[0], pair[1], total), (x, y), start)
 
 
-def warp_dot(match: Match, ar: Arithmetic, x: Array, y: Array) -> Array:
+def warp_dot(build: Build, ar: Arithmetic, x: Array, y: Array) -> Array:
     """Each row's dot product in FBGEMM's GPU kernels, where a lane takes four terms a round."""
-    x, y = (in_rounds(rows, match.warp_size, _PER_LOAD) for rows in (x, y))
+    x, y = (in_rounds(rows, build.warp_size, _PER_LOAD) for rows in (x, y))
     fours = ar.mul(x[..., 1], y[..., 1])
     for i in (0, 2, 3):
         fours = ar.fma(x[..., i], y[..., i], fours)
-    return (by_halves if match.is_cuda else by_pairs)(ar, in_order(ar, ar.add, fours))
+    across_lanes = by_pairs if build.adds_adjacent_lanes_first else by_halves
+    return across_lanes(ar, in_order(ar, ar.add, fours))
+
+
+def sum_of_squares(build: Build, ar: Arithmetic, x: Array, reads_fp16: bool = False) -> Array:
+    """Each row's sum in FBGEMM, as a column: by a warp, or on the CPU from left to right.
+
+    There, upstream's compiler fused the loops that it could not vectorise: those that read fp16.
+    """
+    if build.on_gpu:
+        return warp_dot(build, ar, x, x)[:, None]
+    total = fused_products(ar, x, x) if reads_fp16 else in_order(ar, ar.add, ar.mul(x, x))
+    return total[:, None]
+
+
+def avx2_sum_of_squares(ar: Arithmetic, x: Array) -> Array:
+    """The same in FBGEMM's src/SparseAdagrad.cc: in 8 lanes, then by adjacent pairs."""
+    return by_pairs(ar, in_order(ar, ar.add, in_rounds(ar.mul(x, x), _AVX2_LANES)))[:, None]

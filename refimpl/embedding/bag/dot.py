@@ -57,7 +57,7 @@ def _mkl_order(ar: Arithmetic, terms: Array, x_rows: Array, y_rows: Array, lanes
 
 
 def _schedule(dim: int, lanes: int, x_shift: int, y_shift: int) -> np.ndarray:
-    """Which term each lane of the four registers takes at each turn. `dim` stands for none."""
+    """Which term each lane of the four registers takes in each iteration. `dim` stands for none."""
     chains: list[list[int]] = [[] for _ in range(_REGISTERS * lanes)]
     taken = 0
 
@@ -78,5 +78,5 @@ def _schedule(dim: int, lanes: int, x_shift: int, y_shift: int) -> np.ndarray:
             take(2 * lanes)
         take(lanes)
     take(1)
-    turns = list(itertools.zip_longest(*chains, fillvalue=dim))
-    return np.array(turns, np.int32).reshape(-1, len(chains))
+    iterations = list(itertools.zip_longest(*chains, fillvalue=dim))
+    return np.array(iterations, np.int32).reshape(-1, len(chains))

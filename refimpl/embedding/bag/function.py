@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 from refimpl.arguments import float_array
 from refimpl.arith.fences import no_derivative
 from refimpl.arith.meshes import whole
+from refimpl.builds import build_of
 from refimpl.embedding import ids
 from refimpl.embedding.bag import introsort, kernels
 from refimpl.embedding.bag.kernels import Bags, Options
 from refimpl.embedding.bag.renorm import checked_weight, renorm
 from refimpl.embedding.pooling import SKIP
-from refimpl.match import Match
 from refimpl.optim.settings import Settings
 
 
@@ -61,7 +61,8 @@ def embedding_bag(
     _check_modes(mode, scale_grad_by_freq, sparse, per_sample_weights, gradient_order)
     if padding_idx is not None and not -len(table) <= padding_idx < len(table):
         raise ValueError(f"padding_idx must be in [{-len(table)}, {len(table)}), got {padding_idx}")
-    sorts_unstably = gradient_order == "torch" and not Match.named(match).on_gpu
+    build = build_of(match)
+    sorts_unstably = gradient_order == "torch" and not build.on_gpu
     options = Options(
         mode=mode,
         precision=Settings(match, None, None, subnormals).precision("weight", table.dtype),
@@ -71,7 +72,7 @@ def embedding_bag(
         sparse=bool(sparse),
         unstable_sort=sorts_unstably and not sparse and mode != "max",
         may_be_padded=bool(include_last_offset) and indices.ndim == 1,
-        match=Match(match),
+        build=build,
     )
     scales = _checked_scales(per_sample_weights, indices, table)
     bounds = _bounds(indices, offsets, include_last_offset)
@@ -143,7 +144,7 @@ def _forward(
     weight, scales = no_derivative((weight, scales))
     is_bad, bounds, in_use = _checked_bounds(len(weight), indices, bounds)
     if options.renorm:
-        weight = renorm(weight, in_use, *options.renorm, options.precision, options.match)
+        weight = renorm(weight, in_use, *options.renorm, options.precision, options.build.name)
     bags = Bags(in_use, bounds, scales)
     out, winners = kernels.forward(options, weight, bags, is_bad)
     return out, (weight, bags, winners)

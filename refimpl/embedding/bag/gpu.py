@@ -8,9 +8,9 @@ from jax import Array
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, Precision
 from refimpl.arith.loops import at, in_order, running_count
+from refimpl.builds import Build
 from refimpl.embedding import ids
 from refimpl.embedding.pooling import SKIP, pool
-from refimpl.match import Match
 from refimpl.optim import warps
 from refimpl.optim.libraries import power
 
@@ -73,18 +73,18 @@ def row_gradients(
     return arith.run(kernel, precision, sums, inputs, witness=arith.witness_of(grad))
 
 
-def dot(match: Match, ar: Arithmetic, x: Array, y: Array) -> Array:
+def dot(build: Build, ar: Arithmetic, x: Array, y: Array) -> Array:
     """Each row's dot product, by one warp."""
-    a, b = (warps.in_rounds(ar.load(rows), match.warp_size) for rows in (x, y))
+    a, b = (warps.in_rounds(ar.load(rows), build.warp_size) for rows in (x, y))
     if x.dtype.itemsize > 2:
         return warps.by_halves(ar, warps.fused_products(ar, a, b))
     # In C++, the product of two halves is a half.
     return warps.by_halves(ar, in_order(ar, ar.add, ar.load(ar.store(ar.mul(a, b), x.dtype))))
 
 
-def row_norms(match: Match, ar: Arithmetic, rows: Array, p: float) -> Array:
+def row_norms(build: Build, ar: Arithmetic, rows: Array, p: float) -> Array:
     """The L1 or L2 norms behind `max_norm`, by one block. Even these roots come from `pow`."""
-    x = warps.in_rounds(ar.load(rows), _WARPS_PER_ROW, match.warp_size)
+    x = warps.in_rounds(ar.load(rows), _WARPS_PER_ROW, build.warp_size)
     threads = in_order(ar, ar.add, ar.mul(x, x) if p == 2 else jnp.abs(x))
     total = warps.by_halves(ar, warps.by_halves(ar, threads.swapaxes(1, 2)))
-    return power(match, ar, total, ar.load(1 / p))
+    return power(build, ar, total, ar.load(1 / p))

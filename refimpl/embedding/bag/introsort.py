@@ -109,8 +109,8 @@ def _heapsort(keys: Array, order: Array, first: Array, size: Array) -> Array:
         sunk = lax.while_loop(lambda s: 2 * s[1] + 1 < size, sink, (order, top))
         return put(*lax.while_loop(belongs_higher, rise, sunk), element)
 
-    def turn(index: Array, order: Array) -> Array:
-        # The first size // 2 turns build the heap. Each later one moves its top to the end.
+    def iteration(index: Array, order: Array) -> Array:
+        # The first size // 2 iterations build the heap. A later one moves its top to the end.
         building = index < size // 2
         top = jnp.where(building, size // 2 - 1 - index, 0)
         end = jnp.where(building, size, size - 1 - (index - size // 2))
@@ -118,4 +118,4 @@ def _heapsort(keys: Array, order: Array, first: Array, size: Array) -> Array:
         element = at(order, first + taken)
         return sift(put(order, taken, at(order, first + top)), top, end, element)
 
-    return lax.fori_loop(jnp.int32(0), size // 2 + size - 1, turn, order)
+    return lax.fori_loop(jnp.int32(0), size // 2 + size - 1, iteration, order)

@@ -9,12 +9,12 @@ from jax import Array
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, Precision, casts
 from refimpl.arith.loops import at, over_segments, running_count
+from refimpl.builds import Build
 from refimpl.embedding import ids
 from refimpl.embedding.bag import gpu
 from refimpl.embedding.bag.dot import dot
 from refimpl.embedding.duplicates import UNUSED, Runs, find_runs
 from refimpl.embedding.pooling import SKIP, pool
-from refimpl.match import Match
 
 
 class Options(NamedTuple):
@@ -26,7 +26,7 @@ class Options(NamedTuple):
     sparse: bool
     unstable_sort: bool
     may_be_padded: bool
-    match: Match
+    build: Build
 
 
 class Bags(NamedTuple):
@@ -68,7 +68,7 @@ def forward(
         if options.mode == "max":
             largest, winners = _maximum(ar, weight, picks, bounds)
             return ar.store(largest, weight.dtype), winners
-        if options.match.on_gpu:
+        if options.build.on_gpu:
             divisors = sizes if options.mode == "mean" else None
             return gpu.pooled(ar, weight, picks, bounds, scales, divisors), None
         total = pool(
@@ -120,7 +120,7 @@ def weight_gradient(
     # There are no more distinct ids than rows.
     rows = runs.ids[: len(weight)]
     bounds = runs.starts[: len(rows) + 1]
-    if options.match.on_gpu and winners is None and not options.sparse:
+    if options.build.on_gpu and winners is None and not options.sparse:
         scales = None if bags.scales is None else bags.scales[positions]
         sizes = bags.sizes(options.padding_idx) if options.mode == "mean" else None
         sums = gpu.row_gradients(
@@ -132,10 +132,10 @@ def weight_gradient(
     def kernel(ar: Arithmetic, _: Array, inputs: Any) -> Array:
         grad, bag, bounds, scales, winners, positions = inputs
 
-        def where_it_won(row: Array, turn: Array) -> Array:
+        def where_it_won(row: Array, nth: Array) -> Array:
             if winners is None:
                 return row
-            return jnp.where(at(winners, at(bag, turn)) == at(positions, turn), row, 0)
+            return jnp.where(at(winners, at(bag, nth)) == at(positions, nth), row, 0)
 
         fused = grad.dtype.itemsize > 2 and not options.sparse
         total = pool(
@@ -167,19 +167,19 @@ def scale_gradient(options: Options, weight: Array, bags: Bags, grad: Array) -> 
         return None
     ar, picks = options.precision.portable(), bags.picks(options.padding_idx)
     bag = ids.segment_of_each(bags.bounds, len(picks))
-    if options.match.on_gpu:
-        products = gpu.dot(options.match, ar, grad[bag], weight[picks])
+    if options.build.on_gpu:
+        products = gpu.dot(options.build, ar, grad[bag], weight[picks])
     else:
         products = dot(ar, grad, weight, bag, picks)
     return ar.store(jnp.where(picks == SKIP, 0, products), weight.dtype)
 
 
 def _maximum(ar: Arithmetic, weight: Array, picks: Array, bounds: Array) -> tuple[Array, Array]:
-    """A tie, and a NaN, leave the lead with the earlier row."""
+    """Of equal values, and against a NaN, the earlier row wins."""
 
     zeros = ar.load(jnp.zeros(weight.shape[1], jnp.float32))
 
-    # The values' bits and their positions share an array: XLA would copy two at every turn.
+    # The values' bits and their positions share an array: XLA would copy two at every iteration.
     def pack(largest: Array, winners: Array) -> Array:
         bits = casts.to_bits(largest)
         return jnp.stack([bits, winners.astype(bits.dtype)])

@@ -14,9 +14,9 @@ from refimpl.arguments import float_array
 from refimpl.arith import SCALARS, Arithmetic, Precision, casts, kernel
 from refimpl.arith.libm import power
 from refimpl.arith.loops import in_order
+from refimpl.builds import build_of
 from refimpl.embedding import ids
 from refimpl.embedding.bag import gpu
-from refimpl.match import Match
 from refimpl.optim.settings import Settings
 
 
@@ -42,7 +42,7 @@ def embedding_renorm(
     table, rows = checked_weight(weight), ids.as_int32("input", input).ravel()
     precision = Settings(match, None, None, subnormals).precision("weight", table.dtype)
     ids.require((rows < 0) | (rows >= len(table)), rows, f"ids must be in [0, {len(table)})")
-    return renorm(table, rows, float(max_norm), float(norm_type), precision, Match(match))
+    return renorm(table, rows, float(max_norm), float(norm_type), precision, match)
 
 
 def checked_weight(weight: ArrayLike) -> Array:
@@ -55,7 +55,7 @@ def checked_weight(weight: ArrayLike) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4, 5))
 def renorm(
-    weight: Array, rows: Array, max_norm: float, p: float, precision: Precision, match: Match
+    weight: Array, rows: Array, max_norm: float, p: float, precision: Precision, match: str
 ) -> Array:
     """Ids outside the table change nothing. As in PyTorch, gradients pass straight through."""
     return _shortened(weight, rows, max_norm, p, precision, match)
@@ -63,7 +63,7 @@ def renorm(
 
 @renorm.defjvp
 def _straight_through(
-    max_norm: float, p: float, precision: Precision, match: Match, primals: Any, tangents: Any
+    max_norm: float, p: float, precision: Precision, match: str, primals: Any, tangents: Any
 ) -> tuple[Array, Array]:
     weight, rows = primals
     return renorm(weight, rows, max_norm, p, precision, match), tangents[0]
@@ -71,12 +71,12 @@ def _straight_through(
 
 @kernel(2, 3, 4, 5)
 def _shortened(
-    weight: Array, rows: Array, max_norm: float, p: float, precision: Precision, match: Match
+    weight: Array, rows: Array, max_norm: float, p: float, precision: Precision, match: str
 ) -> Array:
     ar, d, old = precision.portable(), SCALARS, weight.at[rows].get(mode="clip")
     w, limit = ar.load(old), d.load(max_norm)
-    if match.on_gpu and p in (1, 2):
-        norm, limit = ar.double(gpu.row_norms(match, ar, old, p)), ar.double(ar.load(limit))
+    if (build := build_of(match)).on_gpu and p in (1, 2):
+        norm, limit = ar.double(gpu.row_norms(build, ar, old, p)), ar.double(ar.load(limit))
     else:
         norm = casts.widen(_norm(ar, old, p), True)
     scale = ar.load(d.div(limit, d.add(norm, d.load(1e-7))))[:, None]

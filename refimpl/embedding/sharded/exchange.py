@@ -66,13 +66,13 @@ def _fetch(placement: Placement, block: int, stored: Any, rows: Array) -> tuple[
     width = -(-size // (devices * _ROUNDS_IF_FULL))
     swap = functools.partial(lax.all_to_all, axis_name=placement.axes, split_axis=0, concat_axis=0)
 
-    def exchange(turn: Array, copies: Any) -> Any:
-        turns = edges[:-1, None] + turn * width + jnp.arange(width, dtype=jnp.int32)
-        turns = jnp.where(turns < edges[1:, None], turns, size)
-        asked = swap(wanted.at[turns].get(mode="clip") % height)
+    def exchange(round_number: Array, copies: Any) -> Any:
+        requests = edges[:-1, None] + round_number * width + jnp.arange(width, dtype=jnp.int32)
+        requests = jnp.where(requests < edges[1:, None], requests, size)
+        asked = swap(wanted.at[requests].get(mode="clip") % height)
 
         def answer(copy: Array, source: Array) -> Array:
-            return copy.at[turns].set(as_integers(swap, source[asked]), mode="drop")
+            return copy.at[requests].set(as_integers(swap, source[asked]), mode="drop")
 
         return jax.tree.map(answer, copies, stored)
 

@@ -54,7 +54,7 @@ def plan_merge(config: Config, lookups: Lookups, grad_out: Array, scales: Array 
     shares = None
     if config.pooling == "mean":
         share = SCALARS.div(SCALARS.load(1.0), bag_sizes(lookups))
-        if config.match.on_gpu:
+        if config.build.on_gpu:
             shares = casts.narrow(share, config.precision.dtype, keep_subnormals=True)
         else:
             share = share if scales is None else SCALARS.mul(share, casts.widen(scales, True))
@@ -174,11 +174,11 @@ def _run_summer(
     def in_order(starts: Array, ends: Array) -> Array:
         return pool(ar, gradients, merge.sources, starts, ends, scales=merge.scales, prepare=scaled)
 
-    if not config.match.on_gpu:
+    if not config.build.on_gpu:
         return lambda _, starts, ends: in_order(starts, ends)
     ids, widest = len(merge.sources), max(dim for _, dim in config.batch.layout.specs)
-    count = gpu.warps_per_run(config.match, ids, config.batch.first_bags[-1], widest)
-    return gpu.with_long_runs(config.match, ar, in_order, merge.starts, ids, count)
+    count = gpu.warps_per_run(config.build, ids, config.batch.first_bags[-1], widest)
+    return gpu.with_long_runs(config.build, ar, in_order, merge.starts, ids, count)
 
 
 def _spans(config: Config, rule: RowRule, block: int) -> Iterator[tuple[RowRule, range]]:

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import Arithmetic, Precision, casts
+from refimpl.builds import Build
 from refimpl.embedding import ids
 from refimpl.embedding.tables.bounds import Lookups
 from refimpl.embedding.tables.layout import Batch
-from refimpl.match import Match
 from refimpl.optim.rule import Slots
 
 
@@ -57,7 +57,7 @@ class Config(NamedTuple):
     max_gradient: float | None
     row_dtype: np.dtype
     output_dtype: np.dtype
-    match: Match
+    build: Build
 
     def as_cached(self, rows: Array) -> Array:
         """Stored rows as the kernels see them."""

@@ -17,7 +17,7 @@ from refimpl.embedding.pooling import SKIP, pool
 from refimpl.embedding.tables.bounds import Lookups
 from refimpl.embedding.tables.config import Config, TableState, bag_sizes, reciprocal
 from refimpl.optim import warps
-from refimpl.optim.rowwise import owed_decay
+from refimpl.optim.rowwise import global_decay
 from refimpl.optim.rule import Doubles
 
 
@@ -29,7 +29,7 @@ def owed_by_each(config: Config, state: TableState, rows: Array, hyper: Doubles)
         picks = _picks(config, block, rows)
         prev_iter = jnp.where(picks == SKIP, prev_iter, slots["prev_iter"][picks])
     return ar.store(
-        owed_decay(config.match, ar, prev_iter, hyper | {"iter": SCALARS.load(state.iter + 1)}),
+        global_decay(config.build, ar, prev_iter, hyper | {"iter": SCALARS.load(state.iter + 1)}),
         ar.dtype,
     )
 
@@ -81,7 +81,7 @@ def _pool_block(
         )
         if config.pooling == "mean":
             sizes = jnp.maximum(ends - starts, 1).astype(jnp.float64)[:, None]
-            if config.output_dtype.itemsize > 2 or config.match.on_gpu:
+            if config.output_dtype.itemsize > 2 or config.build.on_gpu:
                 total = ar.mul(total, reciprocal(ar, sizes))
             else:  # The CPU's half outputs come from a plain loop, which scales in double.
                 total = ar.load(SCALARS.mul(ar.double(total), reciprocal(SCALARS, sizes)))
@@ -108,9 +108,9 @@ def scale_gradient(
             continue
         picks = _picks(config, block, lookups.rows)
         pairs = ar.load(gradient[sources]), ar.load(config.as_cached(blocks[block][picks]))
-        on_gpu = config.match.on_gpu
+        on_gpu = config.build.on_gpu
         products = (
-            warps.warp_dot(config.match, ar, *pairs) if on_gpu else warps.fused_products(ar, *pairs)
+            warps.warp_dot(config.build, ar, *pairs) if on_gpu else warps.fused_products(ar, *pairs)
         )
         total = jnp.where(picks == SKIP, total, products)
     if config.pooling == "mean":

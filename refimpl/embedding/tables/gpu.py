@@ -7,38 +7,36 @@ from jax import Array
 
 from refimpl.arith import Arithmetic
 from refimpl.arith.loops import running_count
-from refimpl.match import Match
+from refimpl.builds import Build
 from refimpl.optim import warps
 
 SumRuns = Callable[[Array, Array], Array]
 
 _BLOCK_THREADS = 1024
-_SHARED_BYTES = {32: 144 << 10, 64: 64 << 10}
 
 
-def warps_per_run(match: Match, ids: int, bags: int, widest: int) -> int:
+def warps_per_run(build: Build, ids: int, bags: int, widest: int) -> int:
     """How many warps share a long run. Their sums must fit in shared memory."""
-    count = _BLOCK_THREADS // match.warp_size
-    if match == Match.ROCM and ids // max(bags, 1) > 1:
+    count = _BLOCK_THREADS // build.warp_size
+    if build.shrinks_blocks_for_long_bags and ids // max(bags, 1) > 1:
         count //= 4
-    round_size = 4 * match.warp_size
+    round_size = 4 * build.warp_size
     while (
-        count > 1
-        and 4 * count * -(-widest // round_size) * round_size >= _SHARED_BYTES[match.warp_size]
+        count > 1 and 4 * count * -(-widest // round_size) * round_size >= build.shared_memory_bytes
     ):
         count //= 2
     return count
 
 
 def with_long_runs(
-    match: Match, ar: Arithmetic, sum_runs: SumRuns, starts: Array, ids: int, count: int
+    build: Build, ar: Arithmetic, sum_runs: SumRuns, starts: Array, ids: int, count: int
 ) -> Callable[[Array, Array, Array], Array]:
     """`sum_runs`, also given the runs' numbers. A run as long as a warp is cut among `count`.
 
     This is the order under `torch.use_deterministic_algorithms`. Otherwise, runs of over 1,024
     ids (4,096 on ROCm) are joined by atomics.
     """
-    capacity, is_long = ids // match.warp_size, jnp.diff(starts) >= match.warp_size
+    capacity, is_long = ids // build.warp_size, jnp.diff(starts) >= build.warp_size
     if not capacity:
         return lambda _, starts, ends: sum_runs(starts, ends)
     place = jnp.where(is_long, running_count(is_long) - 1, capacity)
@@ -53,7 +51,7 @@ def with_long_runs(
     totals = warps.by_halves(ar, shares.reshape(capacity, count, -1))
 
     def sum_either(runs: Array, starts: Array, ends: Array) -> Array:
-        is_cut = ends - starts >= match.warp_size
+        is_cut = ends - starts >= build.warp_size
         short = sum_runs(starts, jnp.where(is_cut, starts, ends))
         return jnp.where(is_cut[:, None], totals.at[place[runs]].get(mode="clip"), short)
 

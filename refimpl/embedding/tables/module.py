@@ -234,7 +234,7 @@ class TableBatchedEmbedding:
         config = Config(
             batch, self._optimizer.settings.precision("weights", row_dtype), self._pooling,
             self._bounds_check == "none", self._max_gradient, row_dtype, self._output_dtype,
-            self._optimizer.rule.match,
+            self._optimizer.rule.build,
         )  # fmt: skip
         return Inputs(config, indices, offsets, scales)
 

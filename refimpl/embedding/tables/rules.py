@@ -7,34 +7,34 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import Arithmetic
-from refimpl.optim import rows
 from refimpl.optim.adagrad import Adagrad
 from refimpl.optim.elementwise import Mixed
 from refimpl.optim.hyper import is_zero
+from refimpl.optim.rows import RowRule, Store
 from refimpl.optim.rule import Doubles, Slots
 from refimpl.optim.sgd import SGD
 from refimpl.optim.transform import Adapter
 
 
 @dataclasses.dataclass(frozen=True)
-class TableSGD(rows.RowRule):
-    """FBGEMM's `EXACT_SGD`."""
+class TableSGD(RowRule):
+    """`EXACT_SGD`: `sgd` in fbgemm_gpu/codegen/genscript/optimizers.py."""
 
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {}
 
     def update_rows(
-        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: rows.Store
+        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: Store
     ) -> tuple[Array, Slots]:
         lr = ar.load(c["learning_rate"])
-        if weights.dtype == jnp.float16 and not self.match.on_gpu:
+        if weights.dtype == jnp.float16 and not self.build.on_gpu:
             return _subtract_halves(ar, weights, ar.mul(lr, g), store), {}
         return store(ar.fma(g, -lr, ar.load(weights))), {}
 
 
 @dataclasses.dataclass(frozen=True)
-class TableAdagrad(rows.RowRule):
-    """FBGEMM's `EXACT_ADAGRAD`. On the CPU, it takes the root and the step in double."""
+class TableAdagrad(RowRule):
+    """`EXACT_ADAGRAD`: `adagrad` in the same file. The CPU takes root and step in double."""
 
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {"momentum1": shape}
@@ -44,22 +44,22 @@ class TableAdagrad(rows.RowRule):
         return {"momentum1": jnp.full_like(zeros, hyper["initial_accumulator_value"])}
 
     def update_rows(
-        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: rows.Store
+        self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: Store
     ) -> tuple[Array, Slots]:
-        mixed, total = (
-            Mixed.of(ar, not self.match.on_gpu),
-            ar.fma(g, g, ar.load(slots["momentum1"])),
-        )
+        on_cpu = not self.build.on_gpu
+        mixed = Mixed.of(ar, in_double=on_cpu)
         d, widen = mixed.wide, mixed.widen
-        denominator = d.add(d.sqrt(widen(total)), widen(ar.load(c["eps"])))
+
+        momentum1 = ar.fma(g, g, ar.load(slots["momentum1"]))
+        denominator = d.add(d.sqrt(widen(momentum1)), widen(ar.load(c["eps"])))
         step = d.div(widen(ar.mul(ar.load(c["learning_rate"]), g)), denominator)
-        new = {"momentum1": ar.store(total, slots["momentum1"].dtype)}
-        if weights.dtype == jnp.float16 and not self.match.on_gpu:
+        new = {"momentum1": ar.store(momentum1, slots["momentum1"].dtype)}
+        if on_cpu and weights.dtype == jnp.float16:
             return _subtract_halves(ar, weights, mixed.assign(step), store), new
         return store(mixed.assign(d.sub(widen(ar.load(weights)), step))), new
 
 
-def _subtract_halves(ar: Arithmetic, weights: Array, step: Array, store: rows.Store) -> Array:
+def _subtract_halves(ar: Arithmetic, weights: Array, step: Array, store: Store) -> Array:
     """In C++, `half -= step` first rounds the step to a half."""
     return store(ar.sub(ar.load(weights), ar.load(store(step))))
 
@@ -67,7 +67,7 @@ def _subtract_halves(ar: Arithmetic, weights: Array, step: Array, store: rows.St
 def for_tables(optimizer: object) -> Adapter:
     """The optimizer's options with a rule for rows. Refuses what FBGEMM does not have."""
     adapter: Adapter | None = getattr(optimizer, "_adapter", None)
-    if adapter is not None and isinstance(adapter.rule, rows.RowRule):
+    if adapter is not None and isinstance(adapter.rule, RowRule):
         return adapter
     if adapter is None or not isinstance(adapter.rule, SGD | Adagrad):
         raise TypeError("optimizer must be refimpl.sgd, adagrad, rowwise_adagrad or adagradw")
