@@ -19,6 +19,9 @@ from refimpl.optim.tensor_ops import TensorOps
 from refimpl.optim.transform import Transform
 from refimpl.optim.unfused import TENSOR_RATE, Unfused, decayed, from_either_rule, rate_arithmetic
 
+# An object of its own, so that `is` tells the default from an argument of the same value.
+_DEFAULT_EPS = float("1e-10")
+
 
 class AdagradState(NamedTuple):
     """`count` numbers the calls, for schedules. The other fields are trees like the parameters."""
@@ -91,7 +94,7 @@ def adagrad(
     lr_decay: Hyperparameter = 0.0,
     weight_decay: Hyperparameter = 0.0,
     initial_accumulator_value: Hyperparameter = 0.0,
-    eps: Hyperparameter = 1e-10,
+    eps: Hyperparameter = _DEFAULT_EPS,
     maximize: bool = False,
     fused: bool = True,
     foreach: bool | None = None,
@@ -110,7 +113,8 @@ def adagrad(
         p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(sum) + eps)
 
     `fused=False` gives PyTorch's default implementation instead. The options from `fused` on,
-    and the per-step keywords, are in docs/optimizers.md.
+    and the per-step keywords, are in docs/optimizers.md. As the optimizer of a
+    `TableBatchedEmbedding` it is FBGEMM's Adagrad, whose default `eps` is 1e-8.
 
     Example:
         >>> import jax.numpy as jnp, refimpl
@@ -134,4 +138,7 @@ def adagrad(
     settings = Settings(
         match, opmath, state_dtype, subnormals, fused, mask, layout, foreach, threads
     )
-    return from_either_rule(Adagrad, UnfusedAdagrad, (maximize,), settings, **hyperparameters)
+    transform = from_either_rule(Adagrad, UnfusedAdagrad, (maximize,), settings, **hyperparameters)
+    if eps is _DEFAULT_EPS:
+        transform._table_defaults = {"eps": 1e-8}
+    return transform

@@ -28,6 +28,9 @@ from refimpl.optim.tensor_ops import TensorOps
 from refimpl.optim.transform import Transform
 from refimpl.optim.unfused import Unfused, decayed, from_either_rule
 
+# An object of its own, so that `is` tells the default from an argument of the same value.
+_DEFAULT_RATE = float("1e-3")
+
 
 class SGDState(NamedTuple):
     """`count` numbers the calls, for schedules. The other fields are trees like the parameters.
@@ -135,7 +138,7 @@ class UnfusedSGD(Unfused, SGD):
 
 
 def sgd(
-    learning_rate: Hyperparameter = 1e-3,
+    learning_rate: Hyperparameter = _DEFAULT_RATE,
     *,
     momentum: Hyperparameter = 0.0,
     dampening: Hyperparameter = 0.0,
@@ -159,7 +162,8 @@ def sgd(
         p = p - lr * (g + momentum * b if nesterov else b)
 
     `fused=False` gives PyTorch's default implementation instead. The options from `fused` on,
-    and the per-step keywords, are in docs/optimizers.md.
+    and the per-step keywords, are in docs/optimizers.md. As the optimizer of a
+    `TableBatchedEmbedding` it is FBGEMM's SGD, whose default `learning_rate` is 0.01.
 
     Example:
         >>> import jax.numpy as jnp, refimpl
@@ -176,7 +180,7 @@ def sgd(
     check_range(low=-math.inf, dampening=dampening)
     if nesterov and (known_value("momentum", momentum) == 0 or known_value("dampening", dampening)):
         raise ValueError("nesterov needs a positive momentum and no dampening")
-    return from_either_rule(
+    transform = from_either_rule(
         SGD,
         UnfusedSGD,
         (maximize, not is_zero(momentum), nesterov),
@@ -186,3 +190,6 @@ def sgd(
         dampening=dampening,
         weight_decay=weight_decay,
     )
+    if learning_rate is _DEFAULT_RATE:
+        transform._table_defaults = {"learning_rate": 0.01}
+    return transform

@@ -38,6 +38,8 @@ class Transform(optax.GradientTransformationExtraArgs):
     step: Callable[..., tuple[optax.Params, optax.OptState]]
     _keywords: frozenset[str] | None
     _adapter: "Adapter | None" = None
+    _table_defaults: dict[str, float] | None = None
+    """FBGEMM's defaults, which a table takes for the arguments that the caller left out."""
 
     def __new__(
         cls, init: Any, update: Any, step: Any, keywords: frozenset[str] | None

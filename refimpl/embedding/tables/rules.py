@@ -1,6 +1,7 @@
 """Which row update a table gets for an optimizer, and FBGEMM's own SGD and Adagrad."""
 
 import dataclasses
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from refimpl.optim.hyper import is_zero
 from refimpl.optim.rows import RowRule, Store
 from refimpl.optim.rule import Doubles, Slots
 from refimpl.optim.sgd import SGD
-from refimpl.optim.transform import Adapter
+from refimpl.optim.transform import Adapter, Transform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,8 @@ class TableSGD(RowRule):
 @dataclasses.dataclass(frozen=True)
 class TableAdagrad(RowRule):
     """`EXACT_ADAGRAD`: `adagrad` in the same file. The CPU takes root and step in double."""
+
+    fixed = frozenset({"initial_accumulator_value"})
 
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {"momentum1": shape}
@@ -64,21 +67,26 @@ def _subtract_halves(ar: Arithmetic, weights: Array, step: Array, store: Store) 
     return store(ar.sub(ar.load(weights), ar.load(store(step))))
 
 
-def for_tables(optimizer: object) -> Adapter:
+def for_tables(optimizer: Transform) -> Adapter:
     """The optimizer's options with a rule for rows. Refuses what FBGEMM does not have."""
     adapter: Adapter | None = getattr(optimizer, "_adapter", None)
     if adapter is not None and isinstance(adapter.rule, RowRule):
         return adapter
     if adapter is None or not isinstance(adapter.rule, SGD | Adagrad):
         raise TypeError("optimizer must be refimpl.sgd, adagrad, rowwise_adagrad or adagradw")
+    hyperparameters = adapter.hyperparameters | (optimizer._table_defaults or {})
     kept = {"learning_rate", "eps", "initial_accumulator_value"}
-    extra = [n for n, x in adapter.hyperparameters.items() if n not in kept and not is_zero(x)]
+    extra = [name for name, x in hyperparameters.items() if name not in kept and not is_zero(x)]
     extra += ["maximize"] * adapter.rule.maximize + ["fused=False"] * (not adapter.settings.fused)
     extra += [name for name in ("mask", "layout") if getattr(adapter.settings, name) is not None]
     if extra:
         raise ValueError(f"FBGEMM's SGD and Adagrad have no {extra[0]}")
+    if adapter.settings.threads is not None:
+        warnings.warn(
+            "threads has no effect on a table, whose bits no thread changes", stacklevel=3
+        )
     return Adapter(
         (TableSGD if isinstance(adapter.rule, SGD) else TableAdagrad)(match=adapter.rule.match),
         adapter.settings,
-        {name: value for name, value in adapter.hyperparameters.items() if name in kept},
+        {name: value for name, value in hyperparameters.items() if name in kept},
     )
