@@ -3,6 +3,7 @@
 `sm_90_interpreted.safetensors` is no golden, since no GPU ran it. It has what thread 0 of the
 wheels' own sm_90 kernels computes when their disassembly is interpreted an instruction at a
 time, with the nearest float for the hardware's approximate reciprocal and root.
+`python -m scripts.sm_90` computes it: see docs/goldens.md.
 """
 
 import json

@@ -1,0 +1,1 @@
+"""Runs the sm_90 machine code of PyTorch's fused optimizers without a GPU."""
