@@ -45,7 +45,7 @@ def test_the_readme_takes_a_step():
 
 
 def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "notebooks/README.md"]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "notebooks/README.md"]
     for page in pages:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
@@ -53,3 +53,10 @@ def test_links_lead_somewhere():
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             assert anchor in slugs, f"{page.name}: {name}#{anchor}"
+
+
+def test_the_api_reference_has_every_public_subpackage():
+    pages = "".join(path.read_text() for path in ROOT.glob("docs/api/*.md"))
+    public = [name for name in refimpl.__all__ if (ROOT / "refimpl" / name).is_dir()]
+    assert len(public) >= 3
+    assert {f"refimpl.{name}" for name in public} <= set(re.findall(r"::: (\S+)", pages))
