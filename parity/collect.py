@@ -1,4 +1,4 @@
-"""`parity collect`: all that a short turn on a GPU machine can tell, in one archive."""
+"""`parity collect`: records, replays and measures on a GPU machine, into one archive."""
 
 import argparse
 import json
