@@ -85,6 +85,8 @@ def test_no_ids(ids, offsets, bags):
         ({"mode": "min"}, "mode must be"),
         ({"per_sample_weights": jnp.ones(2)}, "needs mode='sum'"),
         ({"per_sample_weights": jnp.ones(3), "mode": "sum"}, "must have input's shape"),
+        ({"per_sample_weights": jnp.ones(2, "f2"), "mode": "sum"}, "must have weight's dtype"),
+        ({"offsets": [[0]]}, r"offsets must be 1-D.*\(1, 1\)"),
         ({"padding_idx": 3}, "padding_idx must be in"),
         ({"mode": "max", "scale_grad_by_freq": True}, "takes neither"),
         ({"match": "tpu"}, "match must be one of"),

@@ -1,5 +1,6 @@
 """Behaviour of table-batched embeddings. Their bits are checked by the goldens and live tests."""
 
+import copy
 import re
 
 import jax
@@ -304,6 +305,43 @@ TBE = refimpl.TableBatchedEmbedding
 
 
 @pytest.mark.parametrize(
+    ("optimizer", "expected"),
+    [
+        (refimpl.sgd(), -0.01e-8),
+        (refimpl.sgd(1e-3), -0.001e-8),
+        (refimpl.adagrad(), -0.01 / 2),
+        (copy.deepcopy(refimpl.adagrad()), -0.01 / 2),
+        (refimpl.adagrad(eps=1e-10), -0.01 / 1.01),
+    ],
+)
+def test_what_the_caller_leaves_out_has_fbgemms_default(optimizer, expected):
+    tbe = TBE([(1, 4)], optimizer=optimizer)
+    state = tbe.step(tbe.init([jnp.zeros((1, 4))]), jnp.full((1, 4), 1e-8), [0], [0, 1])
+    np.testing.assert_allclose(tbe.weights(state)[0], expected, rtol=1e-6)
+
+
+def with_fresh_table(optimizer, **per_step):
+    tbe = TBE([(1, 4)], optimizer=optimizer)
+    return tbe.step(tbe.init([jnp.zeros((1, 4))]), jnp.zeros((0, 4)), [], [0], **per_step)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: TBE([(1, 4)], optimizer=refimpl.sgd(threads=2)),
+        lambda: refimpl.rowwise_adagrad(weight_decay=refimpl.double(0.1)),
+        lambda: refimpl.rowwise_adagrad(weight_decay=lambda step: 0.1),
+        lambda: refimpl.rowwise_adagrad(weight_decay_mode="counter", max_norm=jnp.ones(())),
+        lambda: with_fresh_table(refimpl.rowwise_adagrad(), weight_decay=0.1),
+    ],
+)
+def test_an_option_without_effect_warns_its_caller(call):
+    with pytest.warns(UserWarning, match="has no effect") as caught:
+        call()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda t, s: TBE([(0, 4)]), "positive"),
@@ -334,6 +372,14 @@ TBE = refimpl.TableBatchedEmbedding
         ),
         (lambda t, s: t.step(s, jnp.ones((2, 2)), [0], [0, 1, 1]), "the output's shape"),
         (lambda t, s: t.step(s, jnp.ones((1, 2)), [0], [0, 1, 1], lr=1), "step got lr="),
+        (lambda t, s: t.lookup(s, [0], [0, 1, 1], lr=1), "lookup got lr="),
+        (lambda t, s: t.lookup(s, [[0]], [0, 1, 1]), r"must be 1-D.*\(1, 1\)"),
+        (lambda t, s: TBE([(2, 4)], optimizer=refimpl.sgd(dampening=0.1)), "have no dampening"),
+        (lambda t, s: TBE([(2, 4)], optimizer=refimpl.adagrad(lr_decay=0.1)), "have no lr_decay"),
+        (
+            lambda t, s: with_fresh_table(refimpl.adagrad(), initial_accumulator_value=1.0),
+            "step got initial_accumulator_value=",
+        ),
     ],
 )
 def test_bad_input(call, message):

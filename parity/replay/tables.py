@@ -32,22 +32,28 @@ class _Replayer:
         batch, scales = (inputs["indices"], inputs["offsets"]), inputs.get("per_sample_weights")
         sizes = inputs["batch_sizes"].tolist() if "batch_sizes" in inputs else None
 
+        scheduled = varying_doubles(self._part, step)
+        per_step = {
+            name: scheduled[name] for name in scheduled.keys() & _hyperparameters(self._part)
+        }
+
+        def lookup(scales: Any) -> jax.Array:
+            return tbe.lookup(state, *batch, scales, sizes, iteration=iteration, **per_step)
+
         new: Tensors = {}
         if "per_sample_grad" in step.digests:
-            output, backward = jax.vjp(lambda x: tbe.lookup(state, *batch, x, sizes), scales)
+            output, backward = jax.vjp(lookup, scales)
             new["per_sample_grad"] = np.asarray(backward(inputs["grad_out"])[0])[:count]
         else:
-            output = tbe.lookup(state, *batch, scales, sizes)
+            output = lookup(scales)
         new["output"] = output if self._is_pooled else np.asarray(output)[:count]
 
         options = self._part.options
         rounds = options["stochastic_rounding"] and options["dtype"] != "float32"
-        scheduled = varying_doubles(self._part, step)
+        key = jax.random.key(iteration) if rounds else None
         state = tbe.step(
-            state, inputs["grad_out"], *batch, scales, sizes,
-            jax.random.key(iteration) if rounds else None, iteration,
-            **{name: scheduled[name] for name in scheduled.keys() & _hyperparameters(self._part)},
-        )  # fmt: skip
+            state, inputs["grad_out"], *batch, scales, sizes, key, iteration, **per_step
+        )
         for table, slots in enumerate(tbe.optimizer_state(state)):
             new |= {_name(table, slot): x for slot, x in slots.items()}
         new |= {f"{table}/weights": x for table, x in enumerate(tbe.weights(state))}

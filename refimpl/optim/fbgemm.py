@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from refimpl.match import Match
-from refimpl.optim.hyper import Hyperparameter, check_range, is_zero
+from refimpl.optim.hyper import Hyperparameter, check_range, known_value
 from refimpl.optim.rows import RowRule
 from refimpl.optim.settings import Settings
 from refimpl.optim.transform import Transform, from_rule
@@ -39,26 +39,39 @@ _MAY_BE_NEGATIVE = ("counter_halflife", "adjustment_iter", "max_counter_update_f
 
 
 def options_of(mode: str, options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """The options that this `weight_decay_mode` reads. Setting another is an error."""
+    """The options that this `weight_decay_mode` reads. No other may be set."""
     for name, value in options.items():
-        # optax.inject_hyperparams turns every default into an array, so only plain values count.
-        is_set = isinstance(value, int | float | str) and value != defaults[name]
-        if is_set and name not in OPTIONS_OF_MODE[mode]:
-            owners = [repr(other) for other, names in OPTIONS_OF_MODE.items() if name in names]
-            raise ValueError(f"{name} needs weight_decay_mode={' or '.join(owners)}, not {mode!r}")
+        if name in OPTIONS_OF_MODE[mode] or not _differs(name, value, defaults[name]):
+            continue
+        owners = [repr(other) for other, names in OPTIONS_OF_MODE.items() if name in names]
+        problem = f"{name} needs weight_decay_mode={' or '.join(owners)}, not {mode!r}"
+        if isinstance(value, int | float | str):
+            raise ValueError(problem)
+        warnings.warn(f"{problem}, so it has no effect", stacklevel=3)
     return {name: options[name] for name in OPTIONS_OF_MODE[mode]}
+
+
+def _differs(name: str, value: Any, default: Any) -> bool:
+    """A traced value counts as the default: optax.inject_hyperparams makes one of each."""
+    if isinstance(value, str):
+        return value != default
+    return callable(value) or known_value(name, value) not in (None, default)
+
+
+def warn_of_ignored_decay(rule: RowRule, weight_decay: Hyperparameter) -> None:
+    """FBGEMM accepts a decay in every mode, and ignores it in some."""
+    if not rule.decays and _differs("weight_decay", weight_decay, 0):
+        warnings.warn(
+            "weight_decay has no effect in this mode, as in FBGEMM: set weight_decay_mode, "
+            "and for 'counter' or 'cowclip' also counter_weight_decay_mode",
+            stacklevel=4,
+        )
 
 
 def transform(rule: RowRule, settings: Settings, **hyperparameters: Hyperparameter) -> Transform:
     """The transform of a row-wise rule, once its hyperparameters are found to be in range."""
     for name, value in hyperparameters.items():
         check_range(-math.inf if name in _MAY_BE_NEGATIVE else 0, math.inf, **{name: value})
-    weight_decay = hyperparameters["weight_decay"]
-    if not rule.decays and isinstance(weight_decay, int | float) and not is_zero(weight_decay):
-        warnings.warn(
-            "weight_decay has no effect in this mode, as in FBGEMM: set weight_decay_mode, "
-            "and for 'counter' or 'cowclip' also counter_weight_decay_mode",
-            stacklevel=3,
-        )
+    warn_of_ignored_decay(rule, hyperparameters["weight_decay"])
     rule = dataclasses.replace(rule, match=Match.named(settings.match))
     return from_rule(rule, settings, **hyperparameters)

@@ -60,8 +60,8 @@ class RowwiseAdagrad(RowRule):
 
         if self.decay_mode == "decouple_global":
             w = ar.mul(w, global_decay(self.build, ar, slots["prev_iter"], c))
-            started = c["iter"] >= c["start_iter"]
-            new["prev_iter"] = jnp.where(started, c["iter"].astype(jnp.float32), slots["prev_iter"])
+            now = c["iter"].astype(jnp.float32)
+            new["prev_iter"] = jnp.where(_decays_globally(c), now, slots["prev_iter"])
 
         weights = store(ar.fma(correction, w, -ar.mul(multiplier, g)))
         if "max_norm" in c:
@@ -85,7 +85,12 @@ def global_decay(build: Build, ar: Arithmetic, prev_iter: Array, c: Doubles) -> 
     base = ar.fma(-ar.load(c["learning_rate"]), ar.load(c["weight_decay"]), one)
     missed = jnp.maximum(c["iter"].astype(jnp.float32) - prev_iter - 1, 0)
     factor = ar.fmax(ar.load(c["lower_bound"]), power(build, ar, base, ar.load(missed)))
-    return jnp.where((c["iter"] >= c["start_iter"]) & (prev_iter != 0), factor, one)
+    return jnp.where(_decays_globally(c) & (prev_iter != 0), factor, one)
+
+
+def _decays_globally(c: Doubles) -> Array:
+    """Otherwise FBGEMM calls its plain kernels, which neither read nor write `prev_iter`."""
+    return (c["iter"] >= c["start_iter"]) & (c["weight_decay"] > 0)
 
 
 def rowwise_adagrad(

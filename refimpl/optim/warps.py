@@ -9,7 +9,7 @@ from refimpl.arith import Arithmetic
 from refimpl.arith.loops import in_order
 from refimpl.builds import Build
 
-_PER_LOAD = 4
+PER_LOAD = 4
 _AVX2_LANES = 8
 
 
@@ -41,7 +41,7 @@ def fused_products(ar: Arithmetic, x: Array, y: Array, start: Array | None = Non
 
 def warp_dot(build: Build, ar: Arithmetic, x: Array, y: Array) -> Array:
     """Each row's dot product in FBGEMM's GPU kernels, where a lane takes four terms a round."""
-    x, y = (in_rounds(rows, build.warp_size, _PER_LOAD) for rows in (x, y))
+    x, y = (in_rounds(rows, build.warp_size, PER_LOAD) for rows in (x, y))
     fours = ar.mul(x[..., 1], y[..., 1])
     for i in (0, 2, 3):
         fours = ar.fma(x[..., i], y[..., i], fours)

@@ -104,6 +104,31 @@ def test_adagradw_on_a_row_looked_up_at_steps_1_and_5():
     assert_same_bits(actual, list(map(to_numpy, expected)))
 
 
+def installed(dim=4, **options):
+    spec = 3, dim, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+    return fbgemm.SplitTableBatchedEmbeddingBagsCodegen([spec], **options)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adagrad", "rowwise_adagrad"])
+def test_both_sides_with_every_default(name):
+    module = installed(optimizer=fbgemm.OptimType[f"EXACT_{name.upper()}"])
+    (weights,) = module.split_embedding_weights()
+    tbe = refimpl.TableBatchedEmbedding([(3, 4)], optimizer=getattr(refimpl, name)())
+    state, grad_out = tbe.init([to_numpy(weights.zero_())]), torch.linspace(1e-8, 4e-8, 4)[None]
+    module(torch.tensor([1]), torch.arange(2)).backward(grad_out)
+    state = tbe.step(state, to_numpy(grad_out), [1], [0, 1])
+    assert_same_bits(tbe.weights(state)[0], to_numpy(weights))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"dim": 6}, "multiple of 4"), ({"weights_precision": fbgemm.SparseType.BF16}, "BFloat16")],
+)
+def test_upstream_refuses_what_the_docs_call_extensions(options, message):
+    with pytest.raises((AssertionError, RuntimeError), match=message):
+        installed(**options)(torch.tensor([1]), torch.arange(2))
+
+
 def test_modes_can_be_fbgemms_enums():
     tx = refimpl.rowwise_adagrad(
         weight_decay_mode=fbgemm.WeightDecayMode.COUNTER,

@@ -3,12 +3,13 @@
 import functools
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from refimpl.arguments import float_array
+from refimpl.arguments import chex_errors, float_array
 from refimpl.arith.fences import no_derivative
 from refimpl.arith.meshes import whole
 from refimpl.builds import build_of
@@ -97,10 +98,11 @@ def _checked_scales(scales: ArrayLike | None, indices: Array, table: Array) -> A
     if scales is None:
         return None
     scales = float_array("per_sample_weights", scales)
-    if (scales.shape, scales.dtype) != (indices.shape, table.dtype):
+    with chex_errors("per_sample_weights must have input's shape"):
+        chex.assert_shape(scales, indices.shape)
+    if scales.dtype != table.dtype:
         raise ValueError(
-            f"per_sample_weights must have input's shape {indices.shape} and weight's dtype "
-            f"{table.dtype}, got {scales.shape} and {scales.dtype}"
+            f"per_sample_weights must have weight's dtype {table.dtype}, got {scales.dtype}"
         )
     return whole(scales).ravel()
 
@@ -111,15 +113,15 @@ def _bounds(indices: Array, offsets: ArrayLike | None, include_last_offset: bool
         if offsets is not None:
             raise ValueError("a 2-D input has a bag in each row, so offsets must be None")
         return jnp.arange(len(indices) + 1, dtype=jnp.int32) * indices.shape[1]
-    if indices.ndim != 1:
-        raise ValueError(f"input must be 1-D or 2-D, got shape {indices.shape}")
+    with chex_errors("input must be 1-D or 2-D"):
+        chex.assert_rank(indices, {1, 2})
     if offsets is None:
         raise ValueError("a 1-D input needs offsets")
     starts = whole(ids.as_int32("offsets", offsets))
-    if starts.ndim != 1 or (include_last_offset and not starts.size):
-        raise ValueError(
-            f"offsets must be 1-D, and hold the last offset if told to; got {starts.shape}"
-        )
+    with chex_errors("offsets must be 1-D"):
+        chex.assert_rank(starts, 1)
+    if include_last_offset and not starts.size:
+        raise ValueError("with include_last_offset, offsets must hold the last offset")
     if include_last_offset:
         return starts
     return jnp.concatenate([starts, jnp.full(1, len(indices) if starts.size else 0, jnp.int32)])

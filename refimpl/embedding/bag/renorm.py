@@ -4,13 +4,14 @@ import functools
 import math
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from refimpl import reductions
-from refimpl.arguments import float_array
+from refimpl.arguments import chex_errors, float_array
 from refimpl.arith import SCALARS, Arithmetic, Precision, casts, kernel
 from refimpl.arith.libm import power
 from refimpl.arith.loops import in_order
@@ -48,8 +49,10 @@ def embedding_renorm(
 def checked_weight(weight: ArrayLike) -> Array:
     """A matrix of floats."""
     table = float_array("weight", weight)
-    if table.ndim != 2 or not 0 < len(table) < ids.LARGEST:
-        raise ValueError(f"weight must be 2-D with 1 to 2**31 - 2 rows, got shape {table.shape}")
+    with chex_errors("weight must be 2-D"):
+        chex.assert_rank(table, 2)
+    if not 0 < len(table) < ids.LARGEST:
+        raise ValueError(f"weight must have 1 to 2**31 - 2 rows, got shape {table.shape}")
     return table
 
 

@@ -83,14 +83,14 @@ def _fetch(placement: Placement, block: int, stored: Any, rows: Array) -> tuple[
 
 
 def _local_lookup(
-    plan: Plan, state: TableState, hyper: Any, indices: Array, offsets: Array, scales: Array | None
+    plan: Plan, state: TableState, decay: Any, indices: Array, offsets: Array, scales: Array | None
 ) -> tuple[Array, Any]:
     config, joined, lookups = plan.resolve(indices, offsets)
     is_refused = lax.pmax(lookups.is_refused.astype(jnp.int32), plan.placement.axes) > 0
     asked = jnp.where(is_refused, UNUSED, lookups.rows)
     state, rows, copies = _merged_shards(state), jnp.full_like(asked, UNUSED), []
     for block, (weights, slots) in enumerate(zip(state.weights, state.slots, strict=True)):
-        stored = weights, ({"prev_iter": slots["prev_iter"]} if hyper else {})
+        stored = weights, ({"prev_iter": slots["prev_iter"]} if decay else {})
         if len(asked) and config.batch.layout.features_of(block):
             stored, found = _fetch(plan.placement, block, stored, asked)
             rows = jnp.minimum(rows, found)
@@ -101,7 +101,7 @@ def _local_lookup(
         state, weights=(*(x for x, _ in copies),), slots=(*(x for _, x in copies),)
     )
     lookups = Lookups(rows, lookups.features, jnp.where(is_refused, 0, lookups.offsets), is_refused)
-    owed = hyper and forward.owed_by_each(config, state, rows, hyper)
+    owed = decay and forward.owed_by_each(config, state, rows, decay)
     scales = joined.in_order(None if scales is None else scales.ravel())
     out = forward.lookup(config, state.weights, lookups, owed, scales)
     if config.pooling == "none":
@@ -132,7 +132,7 @@ def _scale_gradient(plan: Plan, ranks: int, saved: Any, grad_out: Array) -> Arra
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def lookup(plan: Plan, ranks: int, *arguments: Any) -> Array:
-    """The output for the state, the hyperparameters if decay is owed, and the ranks' batches."""
+    """The output for the state, a `GlobalDecay` or none, and the ranks' batches."""
     return _forward(plan, *arguments)[0]
 
 

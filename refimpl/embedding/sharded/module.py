@@ -119,11 +119,11 @@ class ShardedTableBatchedEmbedding(TableBatchedEmbedding):
         rows, *columns = super()._output_shape(inputs)
         return len(inputs.indices) * rows, *columns
 
-    def _lookup(self, state: TableState, inputs: Inputs, hyper: Any) -> Array:
+    def _lookup(self, state: TableState, inputs: Inputs, decay: Any) -> Array:
         config, indices, offsets, scales = inputs
         scales = self._storage.put(scales, SPLIT)
         return exchange.lookup(
-            self._plan(config), len(indices), state, hyper, indices, offsets, scales
+            self._plan(config), len(indices), state, decay, indices, offsets, scales
         )
 
     def _step(
@@ -133,7 +133,9 @@ class ShardedTableBatchedEmbedding(TableBatchedEmbedding):
         return exchange.step(self._plan(inputs.config), self._optimizer.rule, state, batch, options)
 
     def _plan(self, config: Config) -> Plan:
-        return Plan(config, self._storage, self._bounds_check)
+        return Plan(
+            config._replace(batch_axes=self._storage.axes), self._storage, self._bounds_check
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

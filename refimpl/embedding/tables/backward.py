@@ -34,6 +34,7 @@ class Merge(NamedTuple):
     Attributes:
         sources: A row of its block's `gradients`.
         shares: On a GPU, a mean's factor, which scales that row before it is added.
+        has_shrunk_blocks: On ROCm, whether fewer warps share a long run.
         places: Where each of `rows` lies in its block, if the tables are sharded.
     """
 
@@ -43,6 +44,7 @@ class Merge(NamedTuple):
     scales: Array | None
     gradients: dict[int, Array]
     shares: Array | None
+    has_shrunk_blocks: Array | None
     places: Array | None = None
 
 
@@ -59,13 +61,14 @@ def plan_merge(config: Config, lookups: Lookups, grad_out: Array, scales: Array 
         else:
             share = share if scales is None else SCALARS.mul(share, casts.widen(scales, True))
             scales = casts.narrow(share, config.precision.dtype, keep_subnormals=True)
+    is_shrunk = gpu.has_shrunk_blocks(config.build, lookups.offsets)
     spare = min(len(sources), _LARGEST_CHUNK)
     if scales is None and shares is None:
         runs = find_runs(lookups.rows, spare, labels=jnp.maximum(sources, 0))
-        return Merge(runs.ids, runs.starts, runs.order, None, gradients, None)
+        return Merge(runs.ids, runs.starts, runs.order, None, gradients, None, is_shrunk)
     runs = find_runs(lookups.rows, spare)
     sources, scales, shares = jax.tree.map(lambda x: x[runs.order], (sources, scales, shares))
-    return Merge(runs.ids, runs.starts, sources, scales, gradients, shares)
+    return Merge(runs.ids, runs.starts, sources, scales, gradients, shares, is_shrunk)
 
 
 @arith.kernel(0, 1)
@@ -176,9 +179,10 @@ def _run_summer(
 
     if not config.build.on_gpu:
         return lambda _, starts, ends: in_order(starts, ends)
-    ids, widest = len(merge.sources), max(dim for _, dim in config.batch.layout.specs)
-    count = gpu.warps_per_run(config.build, ids, config.batch.first_bags[-1], widest)
-    return gpu.with_long_runs(config.build, ar, in_order, merge.starts, ids, count)
+    ids, widest = len(merge.sources), config.batch.layout.widest
+    return gpu.with_long_runs(
+        config.build, ar, in_order, merge.starts, ids, widest, merge.has_shrunk_blocks
+    )
 
 
 def _spans(config: Config, rule: RowRule, block: int) -> Iterator[tuple[RowRule, range]]:

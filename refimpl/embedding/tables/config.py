@@ -48,7 +48,12 @@ def unpacked(x: Array) -> Array:
 
 
 class Config(NamedTuple):
-    """What shapes the program. `row_dtype` is that of a row in the cache, if there is one."""
+    """What shapes the program.
+
+    Attributes:
+        row_dtype: That of a row in the cache, if the rows are cached.
+        batch_axes: The mesh axes along which other devices look up the rest of the batch.
+    """
 
     batch: Batch
     precision: Precision
@@ -58,6 +63,8 @@ class Config(NamedTuple):
     row_dtype: np.dtype
     output_dtype: np.dtype
     build: Build
+    is_cached: bool
+    batch_axes: tuple[str, ...] = ()
 
     def as_cached(self, rows: Array) -> Array:
         """Stored rows as the kernels see them."""

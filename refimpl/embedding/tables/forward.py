@@ -1,7 +1,7 @@
 """The forward pass of FBGEMM's table-batched embeddings, and its per-sample weights' gradient."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from refimpl.arith.loops import at
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
 from refimpl.embedding.pooling import SKIP, pool
+from refimpl.embedding.tables import gpu, wide
 from refimpl.embedding.tables.bounds import Lookups
 from refimpl.embedding.tables.config import Config, TableState, bag_sizes, reciprocal
 from refimpl.optim import warps
@@ -21,17 +22,22 @@ from refimpl.optim.rowwise import global_decay
 from refimpl.optim.rule import Doubles
 
 
+class GlobalDecay(NamedTuple):
+    """The step whose global decay a lookup applies."""
+
+    hyperparameters: Doubles
+    iteration: Array
+
+
 @arith.kernel(0, returns_words=True)
-def owed_by_each(config: Config, state: TableState, rows: Array, hyper: Doubles) -> Array:
-    """The decay that each id's row has missed, and will get at the next step."""
+def owed_by_each(config: Config, state: TableState, rows: Array, decay: GlobalDecay) -> Array:
+    """The decay that each id's row has missed, and will get at that step."""
     ar, prev_iter = config.precision.portable(), jnp.zeros(len(rows), jnp.float32)
     for block, slots in enumerate(state.slots):
         picks = _picks(config, block, rows)
         prev_iter = jnp.where(picks == SKIP, prev_iter, slots["prev_iter"][picks])
-    return ar.store(
-        global_decay(config.build, ar, prev_iter, hyper | {"iter": SCALARS.load(state.iter + 1)}),
-        ar.dtype,
-    )
+    scalars = decay.hyperparameters | {"iter": SCALARS.load(decay.iteration)}
+    return ar.store(global_decay(config.build, ar, prev_iter, scalars), ar.dtype)
 
 
 def _picks(config: Config, block: int, rows: Array) -> Array:
@@ -50,8 +56,11 @@ def _output(
         rows = rows if owed is None else ar.mul(rows, ar.load(owed)[:, None])
         out = ar.store(jnp.where(lookups.rows[:, None] == UNUSED, 0, rows), config.output_dtype)
         return ids.poisoned(lookups.is_refused, out)
+    paths = wide.choose_paths(config, lookups.offsets) if wide.takes_over(config) else None
+    if scales is None:
+        owed, scales = None, owed  # The decay takes their place in the FMA.
     pooled = {
-        block: _pool_block(config, block, weights, lookups, owed, scales)
+        block: _pool_block(config, block, weights, lookups, owed, scales, paths)
         for block, weights in enumerate(blocks)
         if layout.features_of(block)
     }
@@ -65,9 +74,13 @@ def _pool_block(
     lookups: Lookups,
     owed: Array | None,
     scales: Array | None,
+    paths: wide.Paths | None,
 ) -> Array:
     def kernel(ar: Arithmetic, _: Array, inputs: Any) -> Array:
-        weights, picks, starts, ends, owed, scales = inputs
+        weights, picks, starts, ends, owed, scales, paths = inputs
+        if paths is not None:
+            total = wide.pooled(config, ar, weights, picks, starts, ends, scales, paths)
+            return ar.store(total, config.output_dtype)
 
         def as_read(row: Array, position: Array) -> Array:
             row = config.as_cached(row)
@@ -91,7 +104,8 @@ def _pool_block(
         config.batch.bags_of(block, x) for x in (lookups.offsets[:-1], lookups.offsets[1:])
     )
     out = jnp.zeros((len(starts), weights.shape[1]), config.output_dtype)
-    inputs = weights, _picks(config, block, lookups.rows), starts, ends, owed, scales
+    paths = jax.tree.map(functools.partial(config.batch.bags_of, block), paths)
+    inputs = weights, _picks(config, block, lookups.rows), starts, ends, owed, scales, paths
     return arith.run(kernel, config.precision, out, inputs, witness=arith.witness_of(weights))
 
 
@@ -108,12 +122,13 @@ def scale_gradient(
             continue
         picks = _picks(config, block, lookups.rows)
         pairs = ar.load(gradient[sources]), ar.load(config.as_cached(blocks[block][picks]))
-        on_gpu = config.build.on_gpu
-        products = (
-            warps.warp_dot(config.build, ar, *pairs) if on_gpu else warps.fused_products(ar, *pairs)
-        )
+        if config.build.on_gpu:
+            products = gpu.per_sample_dot(config.build, ar, *pairs)
+        else:
+            products = warps.fused_products(ar, *pairs)
         total = jnp.where(picks == SKIP, total, products)
-    if config.pooling == "mean":
+    # FBGEMM's GPU kernel is not told the pooling mode, so it differentiates a sum.
+    if config.pooling == "mean" and not config.build.on_gpu:
         total = ar.mul(total, reciprocal(ar, bag_sizes(lookups)))
     return ar.store(total, scales.dtype)
 

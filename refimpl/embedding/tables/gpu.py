@@ -1,5 +1,6 @@
-"""How FBGEMM's GPU kernels add up the gradients of an id that occurs many times."""
+"""The orders in which FBGEMM's GPU kernels add up the terms of the backward pass."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -13,28 +14,51 @@ from refimpl.optim import warps
 SumRuns = Callable[[Array, Array], Array]
 
 _BLOCK_THREADS = 1024
+_SHRUNK_BLOCK_THREADS = 256
+_ROUNDS_IN_REGISTERS = 6
 
 
-def warps_per_run(build: Build, ids: int, bags: int, widest: int) -> int:
-    """How many warps share a long run. Their sums must fit in shared memory."""
-    count = _BLOCK_THREADS // build.warp_size
-    if build.shrinks_blocks_for_long_bags and ids // max(bags, 1) > 1:
-        count //= 4
-    round_size = 4 * build.warp_size
-    while (
-        count > 1 and 4 * count * -(-widest // round_size) * round_size >= build.shared_memory_bytes
-    ):
+def per_sample_dot(build: Build, ar: Arithmetic, grad_out: Array, rows: Array) -> Array:
+    """`split_embedding_codegen_grad_indice_weights`: a warp sums 768 (1,536) columns at a time."""
+    width = _ROUNDS_IN_REGISTERS * warps.PER_LOAD * build.warp_size
+    parts = (
+        warps.warp_dot(
+            build, ar, grad_out[:, start : start + width], rows[:, start : start + width]
+        )
+        for start in range(0, rows.shape[1], width)
+    )
+    return functools.reduce(ar.add, parts)
+
+
+def has_shrunk_blocks(build: Build, offsets: Array) -> Array | None:
+    """Whether this batch gets the smaller blocks, if the build has any. Padding does not count."""
+    if not build.shrinks_blocks_for_long_bags:
+        return None
+    return offsets[-1] // max(len(offsets) - 1, 1) > 1
+
+
+def _warps_per_run(build: Build, threads: int, widest: int) -> int:
+    """Those of a block, as far as their f32 sums fit in shared memory."""
+    count, columns = threads // build.warp_size, warps.PER_LOAD * build.warp_size
+    bytes_per_warp = 4 * -(-widest // columns) * columns
+    while count > 1 and count * bytes_per_warp >= build.shared_memory_bytes:
         count //= 2
     return count
 
 
 def with_long_runs(
-    build: Build, ar: Arithmetic, sum_runs: SumRuns, starts: Array, ids: int, count: int
+    build: Build,
+    ar: Arithmetic,
+    sum_runs: SumRuns,
+    starts: Array,
+    ids: int,
+    widest: int,
+    is_shrunk: Array | None,
 ) -> Callable[[Array, Array, Array], Array]:
-    """`sum_runs`, also given the runs' numbers. A run as long as a warp is cut among `count`.
+    """`sum_runs`, also given the runs' numbers. A block's warps share a run as long as a warp.
 
-    This is the order under `torch.use_deterministic_algorithms`. Otherwise, runs of over 1,024
-    ids (4,096 on ROCm) are joined by atomics.
+    This is the order of the `cta_per_row` kernel under `torch.use_deterministic_algorithms`.
+    Otherwise, runs of over 1,024 ids (4,096 on ROCm) are joined by atomics.
     """
     capacity, is_long = ids // build.warp_size, jnp.diff(starts) >= build.warp_size
     if not capacity:
@@ -44,11 +68,18 @@ def with_long_runs(
         jnp.zeros((capacity, 1), jnp.int32).at[place, 0].set(bound, mode="drop")
         for bound in (starts[:-1], starts[1:])
     )
+    most = _warps_per_run(build, _BLOCK_THREADS, widest)
+    count: Array | int = most
+    if is_shrunk is not None:
+        fewer = _warps_per_run(build, _SHRUNK_BLOCK_THREADS, widest)
+        count = jnp.where(is_shrunk, jnp.int32(fewer), most)
     cuts = jnp.minimum(
-        first + jnp.arange(count + 1, dtype=jnp.int32) * -((first - last) // count), last
+        first + jnp.arange(most + 1, dtype=jnp.int32) * -((first - last) // count), last
     )
-    shares = sum_runs(cuts[:, :-1].ravel(), cuts[:, 1:].ravel())
-    totals = warps.by_halves(ar, shares.reshape(capacity, count, -1))
+    shares = sum_runs(cuts[:, :-1].ravel(), cuts[:, 1:].ravel()).reshape(capacity, most, -1)
+    if is_shrunk is not None:  # An absent warp adds -0, which changes no bit.
+        shares = jnp.where(jnp.arange(most)[:, None] < count, shares, -0.0)
+    totals = warps.by_halves(ar, shares)
 
     def sum_either(runs: Array, starts: Array, ends: Array) -> Array:
         is_cut = ends - starts >= build.warp_size

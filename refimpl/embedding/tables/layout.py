@@ -48,6 +48,11 @@ class Layout:
         return self.specs[self.features[feature]][1]
 
     @property
+    def widest(self) -> int:
+        """FBGEMM's `max_D`, by which it chooses its GPU kernels."""
+        return max(dim for _, dim in self.specs)
+
+    @property
     def shapes(self) -> list[tuple[int, ...]]:
         """Of each block's weights."""
         return [(len(self.rows_of(block)), self.specs[block[0]][1]) for block in self.blocks]

@@ -4,17 +4,19 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from refimpl.arguments import choice, float_array, float_dtype, scalar
+from refimpl.arguments import chex_errors, choice, float_array, float_dtype, scalar
 from refimpl.arith import casts
 from refimpl.arith.meshes import whole
 from refimpl.embedding import ids
-from refimpl.embedding.tables import backward, bounds, forward
+from refimpl.embedding.tables import backward, bounds, forward, wide
 from refimpl.embedding.tables.arguments import (
     BatchSizes,
     checked_batch,
@@ -24,6 +26,7 @@ from refimpl.embedding.tables.arguments import (
 from refimpl.embedding.tables.config import Config, TableState, packed, unpacked
 from refimpl.embedding.tables.layout import Batch
 from refimpl.embedding.tables.rules import for_tables
+from refimpl.optim.fbgemm import warn_of_ignored_decay
 from refimpl.optim.hyper import Hyperparameter
 from refimpl.optim.rule import Slots
 from refimpl.optim.sgd import sgd
@@ -49,8 +52,8 @@ class TableBatchedEmbedding:
     Args:
         embedding_specs: The `(rows, dim)` of each table.
         optimizer: `refimpl.rowwise_adagrad` or `adagradw`; or `refimpl.sgd` or `adagrad`, which
-            here have FBGEMM's arithmetic. It also sets `match`, `opmath` and `subnormals`.
-            By default, SGD at a rate of 0.01.
+            here have FBGEMM's arithmetic and defaults. It also sets `match`, `opmath` and
+            `subnormals`. By default, SGD at a rate of 0.01.
         feature_table_map: The table of each feature. By default each table has one.
         pooling: `"sum"`, `"mean"` or `"none"`.
         output_dtype: By default f32, whatever the tables are.
@@ -85,7 +88,7 @@ class TableBatchedEmbedding:
     ) -> None:
         self._layout = checked_layout(embedding_specs, feature_table_map)
         self._storage: Any = self._layout
-        self._optimizer = for_tables(sgd(0.01) if optimizer is None else optimizer)
+        self._optimizer = for_tables(sgd() if optimizer is None else optimizer)
         self._pooling = choice("pooling", pooling, ("sum", "mean", "none"))
         self._bounds_check = choice("bounds_check", bounds_check, bounds.BOUNDS_MODES)
         self._output_dtype = float_dtype("output_dtype", output_dtype) or np.dtype(np.float32)
@@ -148,18 +151,36 @@ class TableBatchedEmbedding:
         offsets: ArrayLike,
         per_sample_weights: ArrayLike | None = None,
         batch_sizes: BatchSizes = None,
+        *,
+        training: bool = True,
+        iteration: ArrayLike | None = None,
+        **hyperparameters: Hyperparameter,
     ) -> Array:
         """The pooled rows, as `(batch, sum of the features' dims)`.
 
         With `batch_sizes[feature][rank]`, which must be known before `jit`, the result is flat,
         by rank, feature and bag. Without pooling it is `(len(indices), dim)`.
         It is differentiable in `per_sample_weights` only: the tables learn through `step`.
+
+        The other arguments matter only under global decay, where a row is read with the decay
+        that it has missed.
+
+        Args:
+            training: `False` reads the rows as they are stored, as FBGEMM does after `eval()`.
+            iteration, hyperparameters: Those that you will pass to `step` for this batch.
         """
         inputs = self._prepare(state, indices, offsets, per_sample_weights, batch_sizes)
-        owes_decay = getattr(self._optimizer.rule, "decay_mode", None) == "decouple_global"
-        hyper = self._optimizer.doubles({}, state.count) if owes_decay else None
-        state, hyper = jax.lax.stop_gradient((state, hyper))
-        return self._lookup(state, inputs, hyper)
+        self._check_hyperparameters("lookup", hyperparameters)
+        number, decay = scalar("iteration", iteration, jnp.int32), None
+        is_global = getattr(self._optimizer.rule, "decay_mode", None) == "decouple_global"
+        # FBGEMM's kernel for wide tables has no variant with global decay.
+        if is_global and training and not wide.takes_over(inputs.config):
+            decay = forward.GlobalDecay(
+                self._optimizer.doubles(hyperparameters, state.count),
+                optax.safe_increment(state.iter) if number is None else number,
+            )
+        state, decay = jax.lax.stop_gradient((state, decay))
+        return self._lookup(state, inputs, decay)
 
     def step(
         self,
@@ -183,12 +204,10 @@ class TableBatchedEmbedding:
             hyperparameters: This step's own, such as `learning_rate`.
         """
         inputs = self._prepare(state, indices, offsets, per_sample_weights, batch_sizes)
-        gradient, shape = float_array("grad_out", grad_out), self._output_shape(inputs)
-        if gradient.shape != shape:
-            raise ValueError(f"grad_out must have the output's shape {shape}, got {gradient.shape}")
-        known = self._optimizer.keywords & self._optimizer.hyperparameters.keys()
-        if unknown := sorted(hyperparameters.keys() - known):
-            raise TypeError(f"step got {unknown[0]}=; its optimizer has {', '.join(sorted(known))}")
+        gradient = float_array("grad_out", grad_out)
+        with chex_errors("grad_out must have the output's shape"):
+            chex.assert_shape(gradient, self._output_shape(inputs))
+        self._check_hyperparameters("step", hyperparameters)
         hyper = self._optimizer.doubles(hyperparameters, state.count)
         number = scalar("iteration", iteration, jnp.int32)
         return self._step(state, inputs, gradient, hyper, key, number)
@@ -198,6 +217,14 @@ class TableBatchedEmbedding:
     ) -> bounds.BoundsReport:
         """Count `bad_ids` and `bad_offsets`, in any bounds mode, also under `jit`."""
         return bounds.count_bad(*self._batch(indices, offsets, batch_sizes))
+
+    def _check_hyperparameters(self, method: str, given: dict[str, Hyperparameter]) -> None:
+        known = self._optimizer.keywords & self._optimizer.hyperparameters.keys()
+        if unknown := sorted(given.keys() - known):
+            raise TypeError(
+                f"{method} got {unknown[0]}=; its optimizer has {', '.join(sorted(known))}"
+            )
+        warn_of_ignored_decay(self._optimizer.rule, given.get("weight_decay", 0))
 
     def _fresh_slots(self, blocks: tuple[Array, ...]) -> tuple[tuple[Slots, ...], Slots]:
         fresh = self._optimizer.fresh_slots(blocks)
@@ -209,10 +236,8 @@ class TableBatchedEmbedding:
 
     def _batch(self, indices: Any, offsets: Any, sizes: BatchSizes) -> tuple[Batch, Array, Array]:
         indices, offsets = ids.as_int32("indices", indices), ids.as_int32("offsets", offsets)
-        if indices.ndim != 1 or offsets.ndim != 1:
-            raise ValueError(
-                f"indices and offsets must be 1-D, got {indices.shape} and {offsets.shape}"
-            )
+        with chex_errors("indices and offsets must be 1-D"):
+            chex.assert_rank([indices, offsets], 1)
         batch = checked_batch(self._layout, self._pooling, len(offsets), sizes)
         return batch, whole(indices), whole(offsets)
 
@@ -225,16 +250,14 @@ class TableBatchedEmbedding:
             scales = float_array("per_sample_weights", scales)
             if self._pooling == "none":
                 raise ValueError("per_sample_weights needs pooling")
-            if scales.shape != indices.shape:
-                raise ValueError(
-                    f"per_sample_weights has shape {scales.shape}, indices {indices.shape}"
-                )
+            with chex_errors("per_sample_weights has shape unlike that of indices"):
+                chex.assert_shape(scales, indices.shape)
         self._report(batch, indices, offsets)
         row_dtype = self._cache_dtype or jnp.dtype(state.dtype)
         config = Config(
             batch, self._optimizer.settings.precision("weights", row_dtype), self._pooling,
             self._bounds_check == "none", self._max_gradient, row_dtype, self._output_dtype,
-            self._optimizer.rule.build,
+            self._optimizer.rule.build, self._cache_dtype is not None,
         )  # fmt: skip
         return Inputs(config, indices, offsets, scales)
 
@@ -246,10 +269,10 @@ class TableBatchedEmbedding:
             return inputs.indices.shape[-1], self._layout.dim_of(0)
         return inputs.config.batch.output_shape
 
-    def _lookup(self, state: TableState, inputs: Inputs, hyper: Any) -> Array:
+    def _lookup(self, state: TableState, inputs: Inputs, decay: Any) -> Array:
         config, indices, offsets, scales = inputs
         lookups = bounds.resolve(config.batch, self._bounds_check, indices, offsets)
-        owed = hyper and forward.owed_by_each(config, state, lookups.rows, hyper)
+        owed = decay and forward.owed_by_each(config, state, lookups.rows, decay)
         return forward.lookup(config, state.weights, lookups, owed, jax.tree.map(whole, scales))
 
     def _step(
