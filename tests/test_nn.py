@@ -174,6 +174,8 @@ def test_a_gradient_that_was_tampered_with_is_loud_and_harms_no_row():
     jitted_step(model, optimizer, *arguments, lambda model, *xs: model(*xs) + model(*xs))
     assert_same_bits(model.tables.state, before)
     assert np.isnan(nnx.jit(Model.__call__)(model, *arguments))
+    jitted_step(model, optimizer, *arguments)
+    assert_same_bits((model.tables.state, model.gain[...]), (before, random(0, 16)))
 
 
 def test_offsets_past_the_ids_of_a_small_batch_harm_no_row():

@@ -1,6 +1,7 @@
 """Flax modules and training helpers. See docs/flax.md."""
 
-from refimpl.nn.bag import EmbeddingBag
+from refimpl.nn.bad_batches import is_bad_batch
+from refimpl.nn.bag import EmbeddingBag, embedding_bag
 from refimpl.nn.sparse_gradient import GradientSlot
 from refimpl.nn.tables import TableBatchedEmbedding, TableVariable
 from refimpl.nn.training import Optimizer, TrainState
@@ -12,4 +13,6 @@ __all__ = [
     "TableBatchedEmbedding",
     "TableVariable",
     "TrainState",
+    "embedding_bag",
+    "is_bad_batch",
 ]

@@ -1,4 +1,4 @@
-"""`torch.nn.EmbeddingBag` as an NNX module."""
+"""`torch.nn.EmbeddingBag` as an NNX module, and as a function for Linen."""
 
 from typing import Any, Self
 
@@ -10,13 +10,41 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refimpl.arguments import keeps_subnormals
 from refimpl.arith import Precision
+from refimpl.arith.meshes import whole
 from refimpl.embedding import ids
-from refimpl.embedding.bag import embedding_bag
+from refimpl.embedding.bag import function
 from refimpl.embedding.bag.renorm import checked_weight, renorm
-from refimpl.embedding.pooling import SKIP
 from refimpl.match import Match
+from refimpl.nn.bad_batches import reporting
 
 _STANDARD_NORMAL = nnx.initializers.normal(1.0)
+
+
+def embedding_bag(
+    input: ArrayLike,
+    weight: ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    include_last_offset: bool = False,
+    **options: Any,
+) -> Array:
+    """`refimpl.embedding_bag` for a Linen module: `TrainState` skips the step of a bad batch.
+
+    The gradient of `weight` is then infinite, where that of `refimpl.embedding_bag` is zero.
+    """
+    table = checked_weight(weight)
+    is_bad, _ = _ids_in_use(input, offsets, include_last_offset, len(table))
+    return function.embedding_bag(
+        input, reporting(table, is_bad), offsets, include_last_offset=include_last_offset, **options
+    )
+
+
+def _ids_in_use(input: Any, offsets: Any, has_last_offset: bool, rows: int) -> tuple[Array, Array]:
+    """Whether the batch is bad, and the ids that it looks up, of which a bad one has none."""
+    indices = whole(ids.as_int32("input", input))
+    bounds = function._bounds(indices, offsets, has_last_offset)
+    is_bad, _, in_use = function._checked_bounds(rows, indices.ravel(), bounds)
+    return is_bad, in_use
 
 
 class EmbeddingBag(nnx.Module):
@@ -79,9 +107,7 @@ class EmbeddingBag(nnx.Module):
         weight = self.weight[...]
         out = self._pooled(input, weight, offsets, per_sample_weights)
         if self.max_norm is not None:
-            rows = ids.as_int32("input", input).ravel()
-            if self.include_last_offset and offsets is not None:
-                rows = jnp.where(jnp.arange(len(rows)) < jnp.asarray(offsets)[-1], rows, SKIP)
+            _, rows = _ids_in_use(input, offsets, self.include_last_offset, len(weight))
             precision = Precision.of(weight.dtype, keeps_subnormals(self.subnormals))
             limit = float(self.max_norm), float(self.norm_type)
             self.weight[...] = renorm(weight, rows, *limit, precision, Match(self.match))
@@ -89,7 +115,9 @@ class EmbeddingBag(nnx.Module):
 
     def _pooled(self, input: Any, weight: Array, offsets: Any = None, scales: Any = None) -> Array:
         return embedding_bag(
-            input, weight, offsets, self.max_norm, self.norm_type, self.scale_grad_by_freq,
-            self.mode, self.sparse, scales, self.include_last_offset, self.padding_idx,
+            input, weight, offsets, max_norm=self.max_norm, norm_type=self.norm_type,
+            scale_grad_by_freq=self.scale_grad_by_freq, mode=self.mode, sparse=self.sparse,
+            per_sample_weights=scales, include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
             gradient_order=self.gradient_order, match=self.match, subnormals=self.subnormals,
         )  # fmt: skip

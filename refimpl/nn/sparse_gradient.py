@@ -28,7 +28,7 @@ class Sparse(NamedTuple):
     Attributes:
         grad_out: `(ranks, samples or ids, width)`.
         offsets: For each feature, where its bags end: `(ranks, features, samples)`. With
-            variable batch sizes, all count as one feature.
+            variable batch sizes, all count as one feature. All are -1 if the batch was refused.
     """
 
     grad_out: Any
@@ -71,10 +71,15 @@ def _checksum(indices: Array, offsets: Array) -> Array:
     """Not linear, so it shows if gradients were added, averaged or scaled. It is never 0."""
     words = jnp.concatenate([indices, offsets.reshape(len(offsets), -1)], axis=1)
     mixed = words.astype(jnp.uint32) + jnp.arange(words.shape[1], dtype=jnp.uint32)[None] * 65537
+    return ((scrambled(mixed).sum(axis=1, dtype=jnp.uint32) >> 9) + 2**23).astype(jnp.float32)
+
+
+def scrambled(words: Array) -> Array:
+    """A hash of each uint32."""
     for _ in range(2):
-        mixed *= jnp.uint32(_MIXER)
-        mixed ^= mixed >> 15
-    return ((mixed.sum(axis=1, dtype=jnp.uint32) >> 9) + 2**23).astype(jnp.float32)
+        words *= jnp.uint32(_MIXER)
+        words ^= words >> 15
+    return words
 
 
 @jax.custom_vjp

@@ -16,6 +16,7 @@ from refimpl.embedding import ids, tables
 from refimpl.embedding.sharded import ShardedTableBatchedEmbedding
 from refimpl.embedding.sharded.placement import SPLIT
 from refimpl.embedding.tables.arguments import checked_sizes
+from refimpl.embedding.tables.bounds import _refused
 from refimpl.embedding.tables.config import TableState
 from refimpl.nn.sparse_gradient import GradientSlot, Sparse, decoded, encoded, tapped
 
@@ -103,11 +104,10 @@ class TableBatchedEmbedding(nnx.Module):
         ids.require_not(is_damaged, _DAMAGED)
 
         indices, offsets = ids.as_int32("indices", indices), ids.as_int32("offsets", offsets)
+        is_refused = self._is_refused(indices, offsets)
         indices, offsets = self._by_rank(indices), self._by_rank(offsets)
         ends = offsets[:, 1:].reshape(len(offsets), slots["offsets"].shape[1], -1)
-        # Bad offsets must stay bad without their first entry, and once the ids are padded.
-        is_sound = (offsets[:, :1] == 0) & (offsets[:, -1:] <= indices.shape[1])
-        ends = jnp.where(is_sound[:, :, None], ends, -1)
+        ends = jnp.where(is_refused | is_damaged, -1, ends)
         scales = None
         if per_sample_weights is not None:
             scales = casts.promote_half(self._by_rank(jnp.asarray(per_sample_weights)))
@@ -115,11 +115,21 @@ class TableBatchedEmbedding(nnx.Module):
                 raise TypeError(f"per_sample_weights must be at most float32, got {scales.dtype}")
         return tapped(out, slots, Sparse(None, indices, ends, scales))
 
+    def _is_refused(self, indices: Array, offsets: Array) -> Array:
+        """Whether the lookup gave NaN for this batch, under the tables' `bounds_check`."""
+        # An id that the mode would tolerate anywhere becomes 0, which every table has.
+        is_fatal = _refused(self.tbe._bounds_check, indices, jnp.ones_like(indices, bool))
+        report = self.tbe.check_bounds(jnp.where(is_fatal, indices, 0), offsets, self.batch_sizes)
+        return (report.bad_ids > 0) | (report.bad_offsets > 0)
+
+    def _is_damaged(self, gradient: dict[str, Array]) -> Array:
+        _, is_intact, is_unused = decoded(gradient)
+        ids.require_not(is_damaged := ~(is_intact | is_unused), _DAMAGED)
+        return is_damaged
+
     def _step(self, gradient: dict[str, Array], skip: Array | None, **per_step: Any) -> None:
         """The fused step, from the gradient of `slots`."""
         (grad_out, indices, ends, scales), is_intact, is_unused = decoded(gradient)
-        is_damaged = ~(is_intact | is_unused)
-        ids.require_not(is_damaged, _DAMAGED)
         is_idle = ~is_intact if skip is None else ~is_intact | skip
         offsets = jnp.pad(jnp.where(is_idle, 0, ends).reshape(len(ends), -1), ((0, 0), (1, 0)))
         batch = indices, offsets, scales
@@ -141,7 +151,7 @@ class TableBatchedEmbedding(nnx.Module):
         for variable, value in zip(variables, jax.tree.leaves(new), strict=True):
             variable.set_value(value)
         # Under jit nothing can raise, so the next lookup is NaN.
-        self.slots["checksum"][...] += is_damaged.astype(jnp.float32)
+        self.slots["checksum"][...] += (~(is_intact | is_unused)).astype(jnp.float32)
 
     @property
     def _is_sharded(self) -> bool:
