@@ -148,7 +148,7 @@ def test_names_are_mapped_and_chosen(tmp_path, capsys):
     [
         (["step{}.npz"], ["ckpt-{:05d}.safetensors"], "w"),
         (["t{}.npy"], ["{}.npy"], "array"),
-        (["run1_{}_rank_0.npz"], ["v2-step={}-loss=0.{}.npz"], "w"),
+        (["run1_{}_rank_0.npz"], ["run1_step={}_rank_0.npz"], "w"),
         (["params_{}.npz", "opt_{}.npz"], ["{}/params.npz", "{}/opt.npz"], "params/w"),
         (["step_{}/fc1.npy", "step_{}/fc2.npy"], ["fc1_{}.npy", "fc2_{}.npy"], "fc1"),
         (["checkpoint-{}/model.safetensors"], ["{}.npz"], "w"),
@@ -163,6 +163,38 @@ def test_folders_go_by_the_numbers_in_their_names(tmp_path, in_a, in_b, name):
                 save(path, x if path.suffix == ".npy" else {"w": x})
     found = diff(tmp_path / "a", tmp_path / "b")
     assert (found.steps, firsts(found), found.unpaired) == ([2, 9, 10, 100], [(name, 9)], [])
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz"])
+def test_files_of_other_names_do_not_pair_up(tmp_path, suffix):
+    a, b, c = (tmp_path / side for side in "abc")
+    for step, (in_a, in_b) in enumerate([("mu", "mu"), ("mu", "nu")]):
+        for path in (a / f"{in_a}_{step}", b / f"{in_b}_{step}", c / f"{step}"):
+            save(path.with_suffix(suffix), W if suffix == ".npy" else {"w": W})
+    (entry,) = diff(a, b).unpaired
+    assert (entry.name, entry.reason, entry.steps) == ("mu", "a file that is named nu in B", [1])
+    assert main(["diff", str(a), str(b)]) == 1
+    assert diff(a, b, rename={"^mu$": ""}).identical
+    assert "paired by their numbers alone" in str(diff(a, c))
+
+
+def test_a_name_that_holds_a_figure_pairs_up_once_the_other_is_blank(tmp_path):
+    for step in (2, 9, 10):
+        save(tmp_path / f"a/run1_{step}_rank_0.npz", {"w": W})
+        save(tmp_path / f"b/v2-step={step}-loss=0.{1000 - step}.npz", {"w": W})
+    found = diff(tmp_path / "a", tmp_path / "b", rename={"run1_rank_0": ""})
+    assert (found.identical, found.steps) == (True, [2, 9, 10])
+
+
+def test_a_file_that_cannot_be_read_is_an_error_even_without_a_partner(tmp_path, capsys):
+    cut = tmp_path / "cut.safetensors"
+    cut.write_bytes(SHORT.read_bytes()[:-1])
+    assert "truncated" in refusal(capsys, "diff", SHORT, cut)
+    assert "truncated" in refusal(capsys, "diff", cut, SHORT)
+    for name in ("a/1", "b/1"):
+        save(tmp_path / f"{name}.npz", {"w": W})
+    (tmp_path / "b/2.npz").write_bytes(b"PK")
+    assert "2.npz" in refusal(capsys, "diff", tmp_path / "a", tmp_path / "b")
 
 
 def test_missing_steps_and_other_files_are_listed(tmp_path):

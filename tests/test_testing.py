@@ -40,6 +40,14 @@ def golden(kernel, label, **keywords):
     return found
 
 
+@pytest.mark.parametrize("nothing", [None, {}, {"w": None}, np.ones((0, 3))], ids=repr)
+def test_an_assertion_on_nothing_does_not_pass(nothing):
+    with pytest.raises(ValueError, match="to compare"):
+        assert_bits_equal(nothing, nothing)
+    with pytest.raises(ValueError, match="to compare"):
+        assert_within_ulp(nothing, nothing, 1)
+
+
 def test_trees_of_any_kind_are_compared_by_name():
     def tree(x, array):
         state = State({"w": array(x)}, jax.random.key(0))

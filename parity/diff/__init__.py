@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from parity.diff.result import Diff
+from parity.diff.text import Diff
 
 __all__ = ["Diff", "diff"]
 

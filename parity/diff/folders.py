@@ -34,7 +34,7 @@ def by_step(
     folder: Path, is_wanted: Callable[[str], bool]
 ) -> tuple[dict[Number, list[Member]], dict[str, Path]]:
     """The files of each step in order, those without a number last; and files of other kinds."""
-    found = sorted(path.relative_to(folder) for path in _walk(folder))
+    found = sorted(path.relative_to(folder) for path in files_in(folder))
     readable = [path for path in found if path.suffix.lower() in SUFFIXES]
     names = {
         path: _SHARD.sub("", path.with_suffix("").as_posix()).partition("/")
@@ -57,9 +57,10 @@ def order(step: Number) -> tuple[bool, int]:
     return step is None, step or 0
 
 
-def _walk(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
+    """At any depth, but for those that are hidden."""
     entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
-    return [path for entry in entries for path in (_walk(entry) if entry.is_dir() else [entry])]
+    return [path for entry in entries for path in (files_in(entry) if entry.is_dir() else [entry])]
 
 
 def _numbers(names: set[str]) -> dict[str, tuple[int, str]]:

@@ -99,8 +99,8 @@ class Unpaired:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Diff:
-    """How two runs differ. `print` it for the report.
+class Comparison:
+    """How two runs differ.
 
     Attributes:
         steps, compared: The steps, and the names of the tensors, that both runs have.
@@ -133,8 +133,3 @@ class Diff:
             return None
         is_late = self.tensors and (self.tensors[0].step or 0) < (self.inputs[0].step or 0)
         return None if is_late else self.inputs[0]
-
-    def __repr__(self) -> str:
-        from parity.diff.text import describe
-
-        return describe(self)

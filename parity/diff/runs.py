@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from parity import compare
 from parity.diff import folders, memory
@@ -20,7 +19,7 @@ from parity.errors import InputError
 from parity.files import Stored, open_flat, trees
 from parity.files.stored import in_memory
 from parity.trace import format as fmt
-from parity.trace.reader import Trace, open_trace
+from parity.trace.reader import Trace, is_trace, open_only_trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +53,9 @@ class Run:
     steps: In order. They can be gone through once.
     has_several_files: Whether some step is made up of files with different labels.
     provenance: `None` unless it is a trace.
-        unread: A folder's files of other kinds, by their paths within it.
+    unread: A folder's files of other kinds, by their paths within it.
+    file_names: For a folder, what the name of each step's first file has besides its number.
+    stopped: Why a trace ended early, if it did.
     """
 
     label: str
@@ -63,6 +64,8 @@ class Run:
     has_several_files: bool = False
     provenance: dict[str, Any] | None = None
     unread: dict[str, Path] = dataclasses.field(default_factory=dict)
+    file_names: dict[Number, str] = dataclasses.field(default_factory=dict)
+    stopped: str | None = None
 
 
 def open_run(source: Any, is_wanted: Callable[[str], bool]) -> Run:
@@ -73,10 +76,8 @@ def open_run(source: Any, is_wanted: Callable[[str], bool]) -> Run:
     path = Path(source)
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
-    if _is_trace(path):
-        trace = open_trace(path)
-        length = sum(part.length for part in trace.parts)
-        return Run(str(path), length, _trace_steps(trace), provenance=trace.parts[0].provenance)
+    if is_trace(path):
+        return _trace_run(open_only_trace(path))
     files: dict[Number, list[Member]] = {None: [Member(path.stem, path)]}
     unread: dict[str, Path] = {}
     if path.is_dir():
@@ -87,6 +88,7 @@ def open_run(source: Any, is_wanted: Callable[[str], bool]) -> Run:
         ((number, functools.partial(_open_files, members)) for number, members in files.items()),
         any(len({member.label for member in members}) > 1 for members in files.values()),
         unread=unread,
+        file_names={number: x[0].label for number, x in files.items()} if path.is_dir() else {},
     )
 
 
@@ -101,19 +103,6 @@ def digest(tensor: Stored) -> int:
     return fmt.NO_DIGEST if tensor.dtype.hasobject else compare.digest(tensor.read())
 
 
-def _is_trace(path: Path) -> bool:
-    if path.is_dir():
-        return (path / fmt.STARTED).exists() or any(map(_is_trace, path.glob(fmt.PART_PATTERN)))
-    if path.suffix != fmt.SUFFIX or not path.is_file():
-        return False
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            return fmt.VERSION_KEY in (file.metadata() or {})
-    except (safetensors.SafetensorError, OSError):
-        # Reading it will say what is wrong with it.
-        return False
-
-
 def open_tree(tree: Any, _: bool) -> AbstractContextManager[Snapshot]:
     """With its tree given, an `Opener`."""
     return contextlib.nullcontext(Snapshot(memory.flatten(tree)))
@@ -125,7 +114,7 @@ def _open_files(members: list[Member], with_labels: bool) -> Iterator[Snapshot]:
     origins: dict[str, Path] = {}
     with contextlib.ExitStack() as files:
         for label, path in members:
-            if _is_trace(path):
+            if is_trace(path):
                 raise InputError(f"{path}: a trace among other files: name the traces themselves")
             for name, tensor in files.enter_context(open_flat(path)).items():
                 if with_labels and label:
@@ -134,6 +123,20 @@ def _open_files(members: list[Member], with_labels: bool) -> Iterator[Snapshot]:
                     raise InputError(f"{path} and {origins[name]} both hold {name!r} for one step")
                 values[name] = tensor
         yield Snapshot(values)
+
+
+def _trace_run(trace: Trace) -> Run:
+    path, parts = trace.path, trace.parts
+    files = folders.files_in(path) if path.is_dir() else []
+    others = [x for x in files if x.parent != path or not x.match(fmt.PART_PATTERN)]
+    return Run(
+        str(path),
+        sum(part.length for part in parts),
+        _trace_steps(trace),
+        provenance=parts[0].provenance,
+        unread={x.relative_to(path).as_posix(): x for x in others},
+        stopped=trace.stopped,
+    )
 
 
 def _trace_steps(trace: Trace) -> Iterator[tuple[Number, Opener]]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from parity.diff.result import Diff, Distance, Element, Number, TensorDiff
+from parity.diff.result import Comparison, Distance, Element, Number, TensorDiff
 from parity.report import printable
 
 _COLUMNS = ("tensor", "from step", "at step", "differ", "max ULP", "max abs", "bias", "growth")
@@ -18,7 +18,14 @@ _CALLS = {
 _MOST_TENSORS = 20
 
 
-def describe(diff: Diff, most: int | None = _MOST_TENSORS) -> str:
+class Diff(Comparison):
+    """How two runs differ. `print` it for the report."""
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+
+def describe(diff: Comparison, most: int | None = _MOST_TENSORS) -> str:
     """The report, with a row for at most so many tensors. What is unpaired is always listed."""
     shown = diff.tensors[:most]
     table = _table(rows(diff, shown)) if shown else []
@@ -36,7 +43,7 @@ def describe(diff: Diff, most: int | None = _MOST_TENSORS) -> str:
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
 
-def as_json(diff: Diff) -> dict[str, Any]:
+def as_json(diff: Comparison) -> dict[str, Any]:
     """The fields are in docs/diff.md."""
 
     def finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -46,7 +53,7 @@ def as_json(diff: Diff) -> dict[str, Any]:
     return {"identical": diff.identical} | dataclasses.asdict(diff, dict_factory=finite)
 
 
-def summary(diff: Diff) -> Iterator[str]:
+def summary(diff: Comparison) -> Iterator[str]:
     """The findings that come first."""
     extent = _count(len(diff.compared), "tensor")
     extent += f" over {_count(len(diff.steps), 'step')}" if _has_steps(diff) else ""
@@ -74,13 +81,13 @@ def summary(diff: Diff) -> Iterator[str]:
         yield f"{_CALLS[diff.growth.kind]}: {diff.growth.reason}."
 
 
-def rows(diff: Diff, tensors: list[TensorDiff]) -> list[tuple[str, ...]]:
+def rows(diff: Comparison, tensors: list[TensorDiff]) -> list[tuple[str, ...]]:
     """The headings, then each tensor at the last step at which its values were seen to differ."""
     whole = [_COLUMNS, *map(_row, tensors)]
     return whole if _has_steps(diff) else [(name, *rest) for name, _, _, *rest in whole]
 
 
-def _has_steps(diff: Diff) -> bool:
+def _has_steps(diff: Comparison) -> bool:
     return any(step is not None for step in diff.steps)
 
 
@@ -105,12 +112,12 @@ def pattern_lines(tensors: list[TensorDiff]) -> list[str]:
     return [f"{t.name}{_during(x.steps)}: {x.text}" for t in tensors for x in t.patterns]
 
 
-def input_lines(diff: Diff) -> list[str]:
+def input_lines(diff: Comparison) -> list[str]:
     """A line for each input that differs."""
     return [f"{cause.name}, first{_at(cause.step)}: {cause.text}" for cause in diff.inputs or ()]
 
 
-def unpaired_lines(diff: Diff) -> list[str]:
+def unpaired_lines(diff: Comparison) -> list[str]:
     """A line for each step and tensor that has no partner."""
     return [
         f"{_steps(x.steps) if x.name is None else x.name + _during(x.steps)}: {x.reason}"
@@ -134,7 +141,7 @@ def _element(label: str, element: Element) -> str:
     return f"  {label} {list(element.index)}: A {element.a}, B {element.b}"
 
 
-def _blame(diff: Diff) -> str:
+def _blame(diff: Comparison) -> str:
     if cause := diff.cause:
         return f"The kernel was given something else: {cause.name} differs{_at(cause.step)}."
     if any(entry.name is None for entry in diff.unpaired):

@@ -11,8 +11,9 @@ from parity.diff.history import History
 from parity.diff.measure import Pair
 from parity.diff.names import Names
 from parity.diff.pairing import obstacle
-from parity.diff.result import Cause, Diff, Number, Unpaired
+from parity.diff.result import Cause, Number, Unpaired
 from parity.diff.runs import Opener, Run, Snapshot, digest
+from parity.diff.text import Diff
 from parity.errors import InputError
 
 _TEXT_SUFFIXES = (".csv", ".json", ".jsonl", ".log", ".md", ".toml", ".txt", ".yaml", ".yml")
@@ -25,19 +26,20 @@ class Walk:
     def __init__(self, a: Run, b: Run, names: Names) -> None:
         self._a, self._b, self._names = a, b, names
         self._are_traces = a.provenance is not None and b.provenance is not None
+        self._with_labels = a.has_several_files or b.has_several_files
         self._steps: list[Number] = []
+        self._one_named: list[str] = []
         self._histories: dict[str, History] = {}
         self._causes: list[Cause] = []
         self._unpaired: dict[tuple[str | None, str], list[Number]] = collections.defaultdict(list)
 
     def run(self) -> Diff:
         """Compare every step."""
-        with_labels = self._a.has_several_files or self._b.has_several_files
         # The step before stays open, to tell which elements have moved since.
         with contextlib.ExitStack() as earlier:
             for step, open_a, open_b in self._paired_steps():
                 with contextlib.ExitStack() as files:
-                    a, b = (files.enter_context(x(with_labels)) for x in (open_a, open_b))
+                    a, b = (files.enter_context(x(self._with_labels)) for x in (open_a, open_b))
                     self._add(step, a.renamed(self._names.rename), b)
                     earlier.close()
                     earlier.push(files.pop_all())
@@ -46,18 +48,36 @@ class Walk:
     def _paired_steps(self) -> Iterator[tuple[Number, Opener, Opener]]:
         a, b = next(self._a.steps, None), next(self._b.steps, None)
         if a and b and self._a.length == self._b.length == 1 and None in (a[0], b[0]):
+            self._pair_files(a[0], b[0])
             yield b[0] if a[0] is None else a[0], a[1], b[1]
             return
         while a or b:
             if a and b and a[0] == b[0]:
+                self._pair_files(a[0], b[0])
                 yield a[0], a[1], b[1]
                 a, b = next(self._a.steps, None), next(self._b.steps, None)
             elif a and (not b or order(a[0]) < order(b[0])):
-                self._unpaired[None, "only in A"].append(a[0])
+                self._add_lone_step("A", *a)
                 a = next(self._a.steps, None)
             elif b:
-                self._unpaired[None, "only in B"].append(b[0])
+                self._add_lone_step("B", *b)
                 b = next(self._b.steps, None)
+
+    def _add_lone_step(self, side: str, step: Number, open_step: Opener) -> None:
+        """It is opened all the same, since a file that cannot be read is an error."""
+        with open_step(self._with_labels):
+            self._unpaired[None, f"only in {side}"].append(step)
+
+    def _pair_files(self, step_a: Number, step_b: Number) -> None:
+        """With one file for each step, the files' names are no part of the tensors' names."""
+        a, b = self._a.file_names.get(step_a), self._b.file_names.get(step_b)
+        if self._with_labels or a is None or b is None:
+            return
+        (a,) = self._names.rename({a: None})
+        if a and b and a != b:
+            self._unpaired[a, f"a file that is named {b} in B"].append(step_a)
+        elif a != b:
+            self._one_named.append(f"{a or b} in {'A' if a else 'B'}")
 
     def _add(self, step: Number, a: Snapshot, b: Snapshot) -> None:
         self._steps.append(step)
@@ -120,6 +140,13 @@ class Walk:
         if not (self._histories or self._unpaired):
             raise InputError(f"no tensors to compare: A is {a.label}, B is {b.label}")
         notes += self._add_other_files()
+        if self._one_named:
+            notes.append(
+                f"Files were paired by their numbers alone: only one side names them, "
+                f"as {self._one_named[0]}."
+            )
+        runs = ("A", a), ("B", b)
+        notes += [f"{side} stopped early: {x.stopped}" for side, x in runs if x.stopped]
         if a.provenance and b.provenance:
             notes += [
                 f"{key}: {a.provenance.get(key)} in A, {b.provenance.get(key)} in B"

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from parity import compare
-from parity.diff import growth
+from parity.diff import growth, memory
 from parity.diff.names import Names
-from parity.diff.result import Diff, TensorDiff
+from parity.diff.result import TensorDiff
 from parity.diff.runs import tree_run
+from parity.diff.text import Diff
 from parity.diff.walk import Walk
+from parity.files import Stored
 
 
 def assert_bits_equal(actual: Any, expected: Any) -> None:
@@ -45,7 +47,15 @@ def assert_within_ulp(actual: Any, expected: Any, max_ulp: int) -> None:
 
 def _compared(actual: Any, expected: Any) -> Diff:
     runs = tree_run("expected", {None: expected}), tree_run("actual", {None: actual})
-    return Walk(*runs, Names({}, (), ())).run()
+    found = Walk(*runs, Names({}, (), ())).run()
+    # Two functions that both return None, or nothing but empty arrays, agree on nothing.
+    if found.identical and not any(map(_has_bits, memory.flatten(expected).values())):
+        raise ValueError("nothing to compare: neither side holds a number")
+    return found
+
+
+def _has_bits(leaf: Stored) -> bool:
+    return not leaf.dtype.hasobject and 0 not in leaf.shape
 
 
 def _is_beyond(tensor: TensorDiff, max_ulp: int) -> bool:

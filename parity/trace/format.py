@@ -17,6 +17,8 @@ STARTED = ".recording"
 TABLES = ("steps", "scalars", "inputs", "digests")
 NO_INPUT = -1
 NO_DIGEST = 0
+# A table's lookup is no part of its state, and a recorder cannot capture it at every step.
+OCCASIONAL_OUTPUTS = frozenset({"output", "per_sample_grad"})
 
 _FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
 

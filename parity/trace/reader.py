@@ -16,6 +16,7 @@ from parity.errors import InputError
 from parity.files import safetensors_files
 from parity.files.stored import naming
 from parity.trace import format as fmt
+from parity.trace import structure
 from parity.trace.format import Caveat, Options, Step
 
 _HEADER_FIELDS = {
@@ -26,6 +27,7 @@ _HEADER_FIELDS = {
     "part": int,
     "last": bool,
 }
+_SHARED_FIELDS = ("run", "kernel", "provenance")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Part:
                 names = stored[moment, number]
                 return {name: file.get_tensor(f"{moment}/{number}/{name}") for name in names}
 
-            tables = (file.get_tensor(key) for key in ("steps", "scalars", "inputs", "digests"))
+            tables = (file.get_tensor(key) for key in fmt.TABLES)
             for number, scalars, inputs, digests in zip(*tables, strict=True):
                 yield Step(
                     int(number),
@@ -84,7 +86,11 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """A whole recording: a golden, or a user's run."""
+    """A whole recording: a golden, or a user's run.
+
+    Attributes:
+        stopped: Why it ended early, if it did.
+    """
 
     path: Path
     parts: list[Part]
@@ -93,7 +99,7 @@ class Trace:
 
 
 def find_traces(path: Path) -> list[Path]:
-    """The trace at `path`, or all traces below it."""
+    """The trace at `path` and all traces below it, even those within another's folder."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     found = list(_walk(path)) if path.is_dir() else [path]
@@ -103,26 +109,67 @@ def find_traces(path: Path) -> list[Path]:
 
 
 def open_trace(path: Path) -> Trace:
-    """Read the headers, and make sure that no part is missing or from another run."""
-    parts = [_read_part(file) for file in (_parts_in(path) if path.is_dir() else [path])]
+    """Read the headers and tables, and make sure that the trace is whole."""
+    read = [_read_part(file) for file in (_parts_in(path) if path.is_dir() else [path])]
+    _require_all_parts(path, [part for part, _ in read])
+    with _blaming(path):
+        structure.require_continuous([step for _, steps in read for step in steps])
+        headers = [part.header for part, _ in read]
+        caveats = {x["text"]: _caveat(x) for header in headers for x in header.get("caveats", [])}
+    stopped, parts = headers[-1].get("stopped"), [part for part, steps in read if steps]
+    if not parts:
+        raise InputError(f"{path}: the recording stopped before its first step: {stopped}")
+    return Trace(path, parts, stopped, tuple(caveats.values()))
+
+
+def open_only_trace(path: Path) -> Trace:
+    """The one trace at or below `path`, for a command that would pass over a second."""
+    first, *others = find_traces(path)
+    if others and first == path:
+        raise InputError(f"{path}: this trace holds another, {others[0]}: move that one out")
+    if others:
+        raise InputError(f"{path}: holds {1 + len(others)} traces: name one, such as {first}")
+    return open_trace(first)
+
+
+def is_trace(path: Path) -> bool:
+    """Whether a file or a folder says that it is a trace. One that cannot be read does not."""
+    if path.is_dir():
+        return (path / fmt.STARTED).exists() or any(map(is_trace, _parts_in(path)))
+    return path.suffix == fmt.SUFFIX and fmt.VERSION_KEY in (_metadata(path) or {})
+
+
+def _metadata(path: Path) -> dict[str, str] | None:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return None
+
+
+def _require_all_parts(path: Path, parts: list[Part]) -> None:
     if not parts:
         raise InputError(f"{path}: the recording has no steps, or has not finished")
+    first = parts[0]
     for index, part in enumerate(parts):
+        name = fmt.part_name(part.header["part"])
+        if any(part.header.get(field) != first.header.get(field) for field in _SHARED_FIELDS):
+            raise InputError(f"{part.path}: belongs to another recording than {first.path.name}")
+        if path.is_dir() and part.path.name != name:
+            raise InputError(f"{part.path}: misnamed, or a stray copy: it holds {name}")
         if part.header["part"] != index:
             raise InputError(f"{path}: truncated trace: {fmt.part_name(index)} is missing")
-        if part.header.get("run") != parts[0].header.get("run"):
-            raise InputError(f"{part.path}: belongs to another recording than {parts[0].path.name}")
+        if index and parts[index - 1].header["last"]:
+            raise InputError(f"{part.path}: comes after the trace's last part")
     if not parts[-1].header["last"]:
         raise InputError(
             f"{path}: truncated trace: {fmt.part_name(len(parts))} is missing, "
             "or the recording has not finished"
         )
-    stopped = parts[-1].header.get("stopped")
-    caveats = {c["text"]: Caveat(**c) for part in parts for c in part.header.get("caveats", [])}
-    parts = [part for part in parts if part.length]
-    if not parts:
-        raise InputError(f"{path}: the recording stopped before its first step: {stopped}")
-    return Trace(path, parts, stopped, tuple(caveats.values()))
+
+
+def _caveat(entry: dict[str, Any]) -> Caveat:
+    return Caveat(int(entry["step"]), str(entry["text"]), entry["unverified"] is True)
 
 
 def _parts_in(folder: Path) -> list[Path]:
@@ -130,34 +177,45 @@ def _parts_in(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    if _parts_in(folder) or (folder / fmt.STARTED).exists():
+    parts = set(_parts_in(folder))
+    is_recording = bool(parts) or (folder / fmt.STARTED).exists()
+    if is_recording:
         yield folder
-        return
-    for entry in sorted(folder.iterdir()):
+    for entry in sorted(set(folder.iterdir()) - parts):
         if entry.name.startswith("."):
             continue
         if entry.is_dir():
             yield from _walk(entry)
         elif entry.suffix == fmt.SUFFIX:
-            yield entry
+            # A checkpoint may be kept with its trace. What cannot be read may be a lost part.
+            is_checkpoint = _metadata(entry) is not None and not is_trace(entry)
+            if not (is_recording and is_checkpoint):
+                yield entry
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path}: truncated trace ({error})") from None
+    except structure.Damage as error:
+        raise InputError(f"{path}: damaged trace ({error})") from None
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: damaged trace ({type(error).__name__}: {error})") from None
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     with naming(path):
         handle = safetensors_files.checked(path)
-    try:
-        with handle as file:
-            yield file
-    except InputError:
-        raise
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{path}: truncated trace ({error})") from None
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path}: damaged trace ({type(error).__name__}: {error})") from None
+    with _blaming(path), handle as file:
+        yield file
 
 
-def _read_part(path: Path) -> Part:
+def _read_part(path: Path) -> tuple[Part, list[structure.Outline]]:
     with _opened(path) as file:
         metadata = file.metadata() or {}
         if fmt.VERSION_KEY not in metadata:
@@ -171,24 +229,26 @@ def _read_part(path: Path) -> Part:
         for field, kind in _HEADER_FIELDS.items():
             if not isinstance(header[field], kind):
                 raise TypeError(f"the header's {field} is no {kind.__name__}")
-        length = len(file.get_tensor("steps"))
-        if not length and not (header["last"] and header.get("stopped")):
+        tables = {key: file.get_tensor(key) for key in fmt.TABLES}
+        # Only the part that says why a recording stopped may be empty.
+        if not tables["steps"].size and not (header["last"] and header.get("stopped")):
             raise InputError(f"{path}: the trace has no steps")
-        columns = header["columns"]
-        scalars = dict(zip(columns["scalars"], file.get_tensor("scalars").T, strict=True))
-        inputs = dict(zip(columns["inputs"], file.get_tensor("inputs").T, strict=True))
+        steps, columns = structure.outlines(header, tables, file.keys()), header["columns"]
+        scalars = dict(zip(columns["scalars"], tables["scalars"].T, strict=True))
+        inputs = dict(zip(columns["inputs"], tables["inputs"].T, strict=True))
         constants = {name: float(x[0]) for name, x in scalars.items() if (x == x[0]).all()}
-    return Part(
+    part = Part(
         path,
         header["kernel"],
         header["options"],
         header["provenance"],
-        length,
+        len(steps),
         constants,
         frozenset(scalars.keys() - constants.keys()),
         frozenset(name for name, column in inputs.items() if (column == fmt.NO_INPUT).any()),
         header,
     )
+    return part, steps
 
 
 def _row(names: list[str], values: np.ndarray) -> Iterator[tuple[str, Any]]:
