@@ -40,7 +40,19 @@ def has_another_dot(provenance: dict[str, Any]) -> bool:
 
 
 def uncovered(provenance: dict[str, Any]) -> list[str]:
-    """What sets this build apart from those whose arithmetic refimpl has."""
+    """What sets this build apart from those whose arithmetic refimpl has, or is not known."""
+    return [f"{key} {provenance.get(key, 'unknown')}" for key in _uncovered_keys(provenance)]
+
+
+def is_foreign(provenance: dict[str, Any]) -> bool:
+    """Whether the trace itself names a build that no `match` covers, such as one for Arm.
+
+    A mismatch is then `unverified`. Silence excuses nothing: such a trace must match or fail.
+    """
+    return any(key in provenance for key in _uncovered_keys(provenance))
+
+
+def _uncovered_keys(provenance: dict[str, Any]) -> list[str]:
     library = library_of(provenance)
     if match_of(provenance) == "cpu":
         keys = [key for key, covered in _COVERED.items() if provenance.get(key) not in covered]
@@ -50,4 +62,4 @@ def uncovered(provenance: dict[str, Any]) -> list[str]:
         releases = _GPU_RELEASES
     if release(provenance.get(library)) not in releases[library]:
         keys.append(library)
-    return [f"{key} {provenance.get(key, 'unknown')}" for key in keys]
+    return keys

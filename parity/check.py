@@ -3,24 +3,31 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from parity import compare
-from parity.builds import has_another_dot, match_of, uncovered
-from parity.defects import DEFECTS, Builder, Defect
-from parity.replay import Outputs, family_of, replayed, replaying
-from parity.trace.format import Step
+from parity.builds import has_another_dot, is_foreign, match_of, uncovered
+from parity.defects import DEFECTS, Defect, combinations, with_defects
+from parity.evidence import weigh, wrong_outputs
+from parity.replay import Outputs, StepFunction, family_of, replayed, replaying
 from parity.trace.reader import Part, Trace
-from parity.verdict import Located, Mismatch, Result, Verdict
+from parity.verdict import Mismatch, Result, Verdict
 
 _ATTEMPTS: tuple[dict[str, str], ...] = ({}, {"subnormals": "keep"})
+_DOT = "per_sample_grad"
 _OTHER_DOT = (
     "all is exact but the gradient of per_sample_weights, which comes from a BLAS kernel that "
     "no match covers"
 )
+
+
+class _Failure(NamedTuple):
+    mismatch: Mismatch
+    defects: Sequence[Defect] = ()
 
 
 def check_trace(name: str, trace: Trace) -> Result:
@@ -32,20 +39,16 @@ def check_trace(name: str, trace: Trace) -> Result:
 def outputs_of(trace: Trace, needs: dict[str, str]) -> Outputs:
     """Each step, and refimpl's outputs for it."""
     with replaying(trace):
-        yield from _replay(trace, needs, ())
+        yield from _replay(trace, needs)
 
 
 def _check(name: str, trace: Trace) -> Result:
-    first, family = trace.parts[0], family_of(trace.parts[0])
-    dtypes = _distinct(map(family.dtypes, trace.parts))
-    apart = uncovered(first.provenance)
-    notes = [f"recorded on a build that no match covers: {', '.join(apart)}"] if apart else []
-    notes += [f"the recording stopped early: {trace.stopped}"] if trace.stopped else []
+    first, family, notes = trace.parts[0], family_of(trace.parts[0]), _notes(trace)
     result = functools.partial(
         Result,
         name,
         first.kernel,
-        ",".join(dtypes),
+        ",".join(_distinct(map(family.dtypes, trace.parts))),
         _distinct(map(family.describe, trace.parts)),
         steps=sum(part.length for part in trace.parts),
         tensors=_distinct(part.header["columns"]["digests"] for part in trace.parts),
@@ -56,41 +59,64 @@ def _check(name: str, trace: Trace) -> Result:
     suspects = [defect for defect in DEFECTS if any(map(defect.applies, trace.parts))]
     recorded = next(filter(None, map(family.recorded, trace.parts)), None)
 
-    mismatches = []
+    failures = []
     for needs in _ATTEMPTS:
-        mismatch = _first_mismatch(_replay(trace, needs, ()))
-        if mismatch is None:
-            return result(Verdict.EXACT, needs=needs)
-        mismatches.append(mismatch)
+        plain = weigh(trace, _replay(trace, needs))
+        if (mismatch := plain.mismatch) is None:
+            return result(Verdict.EXACT, needs=needs, skipped=plain.skipped)
+        inexact = functools.partial(result, needs=needs, mismatch=mismatch)
+        failures.append(_Failure(mismatch))
         if recorded:
-            drift = _Drift(_replay(trace, needs, ()))
-            remaining = _first_mismatch(drift.of(_replay(trace, needs | recorded.keywords, ())))
-            if remaining is None and drift.ulp is not None:
+            drift = _Drift(_replay(trace, needs))
+            found = weigh(trace, drift.of(_replay(trace, needs | recorded.keywords)))
+            if found.mismatch is None and drift.ulp is not None:
                 mismatch.max_ulp = drift.ulp
                 note = f"{recorded.cause}. The largest difference is {drift.size:.2g}"
-                return result(Verdict.WITHIN, needs=needs, mismatch=mismatch, notes=[*notes, note])
-            mismatches[-1] = remaining or mismatch
-        if has_another_dot(first.provenance) and _only_the_dot_differs(trace, needs):
-            return result(Verdict.UNVERIFIED, needs=needs, mismatch=mismatch, notes=[_OTHER_DOT])
-        for defects in _subsets(suspects):
-            unchecked = tuple(end for defect in defects for end in defect.unchecked)
-            if _first_mismatch(_replay(trace, needs, defects), unchecked) is None:
+                return inexact(Verdict.WITHIN, notes=[*notes, note], skipped=found.skipped)
+            failures[-1] = _Failure(found.mismatch or mismatch)
+        if _uses_another_dot(first):
+            found = weigh(trace, _replay(trace, needs), ignored=[_DOT])
+            if found.mismatch is None:
+                skipped = found.skipped | {_DOT: "no match covers this BLAS"}
+                return inexact(Verdict.UNVERIFIED, notes=[*notes, _OTHER_DOT], skipped=skipped)
+        for defects in combinations(suspects):
+            found = weigh(trace, _replay(trace, needs, defects))
+            if found.mismatch is None:
                 named = {defect.name: defect.summary for defect in defects}
-                return result(Verdict.DEFECT, needs=needs, defects=named, mismatch=mismatch)
-    slack = family.slack(first)
-    if (
-        slack
-        and (worst := _largest_distance(_replay(trace, {}, ()))) is not None
-        and worst <= slack.ulp
-    ):
-        mismatches[0].max_ulp = worst
-        return result(Verdict.WITHIN, mismatch=mismatches[0], notes=[*notes, slack.cause])
-    # If subnormals explain the earliest difference, the later one is the news.
-    mismatch = max(reversed(mismatches), key=lambda found: found.step)
+                return inexact(Verdict.DEFECT, defects=named, skipped=found.skipped)
+            failures.append(_Failure(found.mismatch, defects))
+
+    slack = family.slack(first) if all(map(family.slack, trace.parts)) else None
+    if slack and (worst := _largest_distance(_replay(trace, {}))) and worst <= slack.ulp:
+        skipped = weigh(trace, _replay(trace, {}), ignored=result(Verdict.WITHIN).tensors).skipped
+        mismatch = dataclasses.replace(failures[0].mismatch, max_ulp=worst)
+        notes = [*notes, slack.cause]
+        return result(Verdict.WITHIN, mismatch=mismatch, notes=notes, skipped=skipped)
+
+    mismatch, defects = max(reversed(failures), key=_progress)
     causes = [caveat for caveat in trace.caveats if caveat.step <= mismatch.step]
-    notes = [*notes, *(f"known cause, from step {cause.step}: {cause.text}" for cause in causes)]
-    verdict = Verdict.UNVERIFIED if any(cause.unverified for cause in causes) else Verdict.FAIL
-    return result(verdict, mismatch=mismatch, notes=notes)
+    named_causes = [f"known cause, from step {cause.step}: {cause.text}" for cause in causes]
+    models = [f"compared with the model of the defect {defect.name}" for defect in defects]
+    is_unverified = is_foreign(first.provenance) or any(cause.unverified for cause in causes)
+    verdict = Verdict.UNVERIFIED if is_unverified else Verdict.FAIL
+    return result(verdict, mismatch=mismatch, notes=[*notes, *named_causes, *models])
+
+
+def _notes(trace: Trace) -> list[str]:
+    notes = []
+    if apart := uncovered(trace.parts[0].provenance):
+        notes.append(f"recorded on a build that no match covers: {', '.join(apart)}")
+    if trace.stopped:
+        notes.append(f"the recording stopped early: {trace.stopped}")
+    if not any(part.header["columns"]["inputs"] for part in trace.parts):
+        notes.append("no step had a gradient, so the kernel computed nothing")
+    return notes
+
+
+def _progress(failure: _Failure) -> tuple[int, float, int]:
+    """If subnormals or a defect explain the earliest differences, what remains is the news."""
+    mismatch = failure.mismatch
+    return mismatch.step, -(mismatch.differing or math.inf), -len(failure.defects)
 
 
 @dataclasses.dataclass
@@ -115,75 +141,32 @@ class _Drift:
 
 
 def _largest_distance(outputs: Outputs) -> int | None:
-    """In ULP, over all steps. There is none if a digest or a NaN is all that differs."""
+    """In ULP, over all steps. There is none if anything differs that a rounding cannot explain."""
     largest = 0
     for step, tensors in outputs:
-        for name, digest in step.digests.items():
-            if compare.digest(ours := np.asarray(tensors[name])) == digest:
-                continue
-            found = compare.difference(step.after[name], ours) if name in step.after else None
-            if found is None or found.max_ulp is None:
+        for name, found in wrong_outputs(step, tensors).items():
+            if found is None or compare.digest(step.after[name]) != step.digests[name]:
                 return None
-            largest = max(largest, found.max_ulp)
+            theirs, ours = step.after[name], np.asarray(tensors[name])
+            apart = compare.differs(theirs, ours)
+            a, b = theirs[apart], ours[apart]
+            # The sign of a zero, an infinity and a NaN are no matter of a few ULP.
+            if not (np.isfinite(a) & np.isfinite(b) & (a != b)).all():
+                return None
+            largest = max(largest, found.max_ulp or 0)
     return largest
 
 
-def _only_the_dot_differs(trace: Trace, keywords: dict[str, Any]) -> bool:
-    uses_blas = trace.parts[0].options["dtype"] in ("float32", "float64")
-    return uses_blas and _first_mismatch(_replay(trace, keywords, ()), ("per_sample_grad",)) is None
+def _uses_another_dot(part: Part) -> bool:
+    return has_another_dot(part.provenance) and part.options["dtype"] in ("float32", "float64")
 
 
-def _replay(trace: Trace, keywords: dict[str, Any], defects: Sequence[Defect]) -> Outputs:
+def _replay(trace: Trace, keywords: dict[str, Any], defects: Sequence[Defect] = ()) -> Outputs:
+    def right(part: Part) -> StepFunction:
+        return family_of(part).build(part, keywords | {"match": match_of(part.provenance)})
+
     steps = ((part, step) for part in trace.parts for step in part.steps())
-    return replayed(lambda part: _builder(part, keywords, defects)(part), steps)
-
-
-def _builder(part: Part, keywords: dict[str, Any], defects: Sequence[Defect]) -> Builder:
-    keywords = keywords | {"match": match_of(part.provenance)}
-    build: Builder = lambda part: family_of(part).build(part, keywords)  # noqa: E731
-    for defect in defects:
-        if defect.applies(part):
-            build = functools.partial(defect.model, build)
-    return build
-
-
-def _first_mismatch(outputs: Outputs, unchecked: tuple[str, ...] = ()) -> Mismatch | None:
-    mismatch = None
-    for step, tensors in outputs:
-        if missing := (step.before.keys() | step.after.keys()) - step.digests.keys():
-            raise ValueError(f"step {step.number} has no digest of {min(missing)}")
-        if not step.digests:
-            raise ValueError(f"step {step.number} has no outputs")
-        ours = {n: np.asarray(tensors[n]) for n in step.digests if not n.endswith(unchecked)}
-        full = {n: compare.difference(step.after[n], ours[n]) for n in ours if n in step.after}
-        differences = {name: found for name, found in full.items() if found}
-        if mismatch is None:
-            wrong = (
-                n for n in ours if n in differences or compare.digest(ours[n]) != step.digests[n]
-            )
-            if (name := next(wrong, None)) is not None:
-                mismatch = Mismatch(step.number, name)
-        if mismatch and differences:
-            _locate(mismatch, step, differences)
-            break
-    return mismatch
-
-
-def _locate(
-    mismatch: Mismatch, step: Step[np.ndarray], differences: dict[str, compare.Difference]
-) -> None:
-    name = mismatch.tensor if mismatch.tensor in differences else next(iter(differences))
-    first = differences[name]
-    distances = [found.max_ulp for found in differences.values()]
-    mismatch.located = Located(step.number, name, first.index, first.expected, first.actual)
-    mismatch.differing = sum(found.count for found in differences.values())
-    mismatch.elements = sum(tensor.size for tensor in step.after.values())
-    mismatch.max_ulp = None if None in distances else max(filter(None, distances), default=0)
-
-
-def _subsets(defects: list[Defect]) -> Iterator[tuple[Defect, ...]]:
-    for size in range(1, len(defects) + 1):
-        yield from itertools.combinations(defects, size)
+    return replayed(with_defects(right, defects), steps)
 
 
 def _distinct(lists: Iterable[list[str]]) -> list[str]:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import sys
+import textwrap
 from collections.abc import Iterator
 
 from rich import box
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from parity.cases import CASES
 from parity.verdict import Mismatch, Result, Verdict
 
 _COLOURS = {
@@ -20,7 +22,15 @@ _COLOURS = {
     Verdict.UNVERIFIED: "cyan",
     Verdict.FAIL: "bold red",
 }
+_HEADINGS = {
+    Verdict.EXACT: "exact",
+    Verdict.WITHIN: "within",
+    Verdict.DEFECT: "defect",
+    Verdict.UNVERIFIED: "unverified",
+    Verdict.FAIL: "FAIL",
+}
 _WIDTH_WHEN_PIPED = 220
+_CHECK_WIDTH = 100
 
 
 def printable(text: str) -> str:
@@ -40,24 +50,84 @@ def print_json(results: list[Result]) -> None:
     print(json.dumps({"summary": summary(results), "results": entries}, indent=2))
 
 
-def print_table(results: list[Result], list_tensors: bool) -> None:
-    """A row for each result, then what there is to say about them, then the counts."""
-    words = [Column(name, overflow="fold") for name in ("trace", "kernel", "dtype", "options")]
+def print_cases(results: list[Result], verbose: bool) -> None:
+    """A row for each family of kernels and what needs attention or, if `verbose`, everything."""
+    if verbose:
+        about = _about(results, with_options=True)
+        _print_narrow([_traces(results), _families(results)], about, [], results)
+        return
+    about = _about([result for result in results if result.needs_attention])
+    about |= {x.name: [*_skipped(x)] for x in results if x.skipped and not x.needs_attention}
+    lines = []
+    if defects := dict.fromkeys(name for result in results for name in result.defects):
+        lines.append(f"Upstream's defects: {', '.join(defects)}.")
+    if unrun := sum(not result.steps for result in results):
+        lines.append(f"{unrun} of the cases have no recording, so nothing of them was compared.")
+    lines.append("--verbose lists every case, with the cause of each verdict.")
+    _print_narrow([_families(results)], about, lines, results)
+
+
+def print_traces(results: list[Result], verbose: bool) -> None:
+    """A row for each of the user's own traces, and what there is to say about it."""
+    about = _about(results, with_options=verbose, list_tensors=True)
+    _print_narrow([_traces(results, "kernel", "dtype")], about, [], results)
+
+
+def _traces(results: list[Result], *fields: str) -> Table:
     table = new_table(
-        *words,
-        Column("steps", justify="right"),
-        Column("verdict", min_width=len("unverified"), overflow="fold"),
-        *(Column(name, justify="right", overflow="fold") for name in ("differ", "max ULP")),
+        *(Column(name, overflow="fold") for name in ("trace", *fields)),
+        Column("steps", justify="right", no_wrap=True),
+        Column("verdict", no_wrap=True),
+        *(Column(name, justify="right", no_wrap=True) for name in ("differ", "max ULP")),
     )
     for result in results:
-        labels = result.name, result.kernel, result.dtype, ", ".join(result.options)
         table.add_row(
-            *map(printable, labels),
+            *(printable(getattr(result, field)) for field in ("name", *fields)),
             str(result.steps or "-"),
-            Text(verdict_text(result), _COLOURS[result.verdict]),
+            Text(_bare_verdict(result), _COLOURS[result.verdict]),
             *distance(result),
         )
-    print_with(table, remarks(results, list_tensors), [counts_text(results)])
+    return table
+
+
+def _families(results: list[Result]) -> Table:
+    """The kernels that one driver records are a family."""
+    families = collections.defaultdict(list)
+    for result in results:
+        families[CASES[result.name].driver].append(result)
+    numbers = (Column(x, justify="right", no_wrap=True) for x in ("steps", *_HEADINGS.values()))
+    table = new_table(Column("kernels"), *numbers)
+    for family in families.values():
+        counts = summary(family)
+        table.add_row(
+            ", ".join(dict.fromkeys(result.kernel for result in family)),
+            str(sum(result.steps for result in family)),
+            *(Text(str(counts[x]), _COLOURS[x]) if counts[x] else "-" for x in _HEADINGS),
+        )
+    return table
+
+
+def _print_narrow(
+    tables: list[Table], about: dict[str, list[str]], lines: list[str], results: list[Result]
+) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.width = min(console.width, _CHECK_WIDTH) if console.is_terminal else _CHECK_WIDTH
+    for table in tables:
+        console.print(table, "")
+
+    def say(text: str, indent: str = "") -> None:
+        # A name stays whole, so that it can be copied.
+        wrapper = textwrap.TextWrapper(
+            console.width, indent, indent + "  ", break_long_words=False, break_on_hyphens=False
+        )
+        console.print(wrapper.fill(printable(text)), soft_wrap=True)
+
+    for subject, texts in about.items():
+        say(f"{subject}:")
+        for text in texts:
+            say(text, indent="  ")
+    for line in [*[""] * bool(about), counts_text(results), *lines]:
+        say(line)
 
 
 def new_table(*columns: Column) -> Table:
@@ -88,15 +158,23 @@ def counts_text(results: list[Result]) -> str:
     return ", ".join(f"{count} {verdict}" for verdict, count in summary(results).items())
 
 
-def remarks(results: list[Result], list_tensors: bool) -> list[str]:
+def remarks(results: list[Result]) -> list[str]:
     """What there is to say about the results, beyond their rows."""
-    about = collections.defaultdict(list)
+    return [f"{subject}: {text}" for subject, texts in _about(results).items() for text in texts]
+
+
+def _about(
+    results: list[Result], with_options: bool = False, list_tensors: bool = False
+) -> dict[str, list[str]]:
+    """The remarks on each trace and defect. Cases that have no recording share theirs."""
+    about, unrun = {}, collections.defaultdict(list)
     for result in results:
-        for line in _remarks(result, list_tensors):
-            about[line, result.verdict == Verdict.UNVERIFIED or result.name].append(result.name)
-    lines = [f"{_first_and_count(names)}: {line}" for (line, _), names in about.items()]
-    defects = {name: text for result in results for name, text in result.defects.items()}
-    return lines + [f"{name}: {text}" for name, text in defects.items()]
+        if not result.steps:
+            unrun[tuple(result.notes)].append(result.name)
+        elif texts := list(_remarks(result, with_options, list_tensors)):
+            about[result.name] = texts
+    about |= {_first_and_count(names): list(notes) for notes, names in unrun.items()}
+    return about | {name: [text] for result in results for name, text in result.defects.items()}
 
 
 def _first_and_count(names: list[str]) -> str:
@@ -106,10 +184,13 @@ def _first_and_count(names: list[str]) -> str:
 def verdict_text(result: Result) -> str:
     """The verdict, with the defects and options that it rests on."""
     details = [*result.defects, *(f'{name}="{value}"' for name, value in result.needs.items())]
-    verdict = str(result.verdict)
+    return _bare_verdict(result) + (f" ({', '.join(details)})" if details else "")
+
+
+def _bare_verdict(result: Result) -> str:
     if result.verdict == Verdict.WITHIN and result.mismatch:
-        verdict = verdict.replace("N", str(result.mismatch.max_ulp))
-    return f"{verdict} ({', '.join(details)})" if details else verdict
+        return result.verdict.replace("N", str(result.mismatch.max_ulp))
+    return str(result.verdict)
 
 
 def distance(result: Result) -> tuple[str, str]:
@@ -123,14 +204,26 @@ def distance(result: Result) -> tuple[str, str]:
     return f"{mismatch.differing}/{mismatch.elements}", ulp
 
 
-def _remarks(result: Result, list_tensors: bool) -> Iterator[str]:
+def _remarks(result: Result, with_options: bool, list_tensors: bool) -> Iterator[str]:
+    if with_options and result.options:
+        yield f"with {', '.join(result.options)}"
+    if result.defects or result.needs:
+        yield verdict_text(result)
     yield from result.notes
-    if result.verdict == Verdict.FAIL and result.mismatch:
+    if result.mismatch and result.needs_attention:
         yield from _failure(result.mismatch)
     if result.verdict == Verdict.EXACT and list_tensors:
         kinds = collections.Counter(name.rpartition("/")[2] for name in result.tensors)
         listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
-        yield f"exact at every recorded step, in all {len(result.tensors)} tensors: {listed}"
+        extent = "wherever compared" if result.skipped else "at every recorded step"
+        yield f"exact {extent}, in all {len(result.tensors)} tensors: {listed}"
+    yield from _skipped(result)
+
+
+def _skipped(result: Result) -> Iterator[str]:
+    for why in dict.fromkeys(result.skipped.values()):
+        names = [name for name, reason in result.skipped.items() if reason == why]
+        yield f"not compared in full: {_first_and_count(names)} ({why})"
 
 
 def _failure(mismatch: Mismatch) -> Iterator[str]:

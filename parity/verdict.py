@@ -47,6 +47,7 @@ class Result:
         tensors: The outputs that were compared.
         needs: Options of refimpl's beyond the defaults, without which the bits differ.
         defects: Their names and summaries.
+        skipped: The outputs that were not compared in full at every step, and why.
         stopped: Why the recording ended early, if it did.
     """
 
@@ -62,4 +63,16 @@ class Result:
     mismatch: Mismatch | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
     stopped: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its bits differ, and nothing says if that is right or wrong."""
+        is_unverified = self.verdict == Verdict.UNVERIFIED
+        return is_unverified and not (self.mismatch is None or self.mismatch.tensor in self.skipped)
+
+    @property
+    def needs_attention(self) -> bool:
+        """Whether it keeps a run from being a success."""
+        return self.verdict == Verdict.FAIL or self.is_open

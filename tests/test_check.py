@@ -92,12 +92,67 @@ def test_a_known_defect_does_not_excuse_another_difference(tmp_path, capsys):
     assert (status, result["verdict"]) == (1, "FAIL")
 
 
-def test_a_build_that_no_match_covers_is_named(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("build", "named", "verdict", "status"),
+    [
+        ({"machine": "aarch64"}, "machine aarch64", "unverified", 2),
+        ({"instruction_set": "AVX512"}, "instruction_set AVX512", "unverified", 2),
+        ({"torch": "2.9.0"}, "torch 2.9.0", "unverified", 2),
+        ({"device": "cuda", "torch": "2.9.0"}, "gpu unknown, torch 2.9.0", "unverified", 2),
+        ({"machine": None}, "machine unknown", "FAIL", 1),
+    ],
+)
+def test_a_mismatch_on_a_build_that_no_match_covers(
+    tmp_path, capsys, build, named, verdict, status
+):
     def edit(tensors, header, metadata):
-        header["provenance"] |= {"device": "cuda", "torch": "2.9.0"}
+        header["provenance"] = {k: x for k, x in (header["provenance"] | build).items() if x}
+        flip("digests", (5, 0))(tensors, header, metadata)
 
-    _, (result,) = check_json(capsys, edited_copy(SHORT, tmp_path / "t.safetensors", edit))
-    assert result["notes"] == ["recorded on a build that no match covers: gpu unknown, torch 2.9.0"]
+    trace = edited_copy(SHORT, tmp_path / "t.safetensors", edit)
+    found, (result, _) = check_json(capsys, trace, SHORT)
+    assert (found, result["verdict"], bool(result["mismatch"])) == (status, verdict, True)
+    assert result["notes"] == [f"recorded on a build that no match covers: {named}"]
+
+
+def test_an_unverified_trace_hides_no_failure_and_an_exact_one_stays_exact(tmp_path, capsys):
+    def on_arm(tensors, header, metadata):
+        header["provenance"]["machine"] = "aarch64"
+
+    arm = edited_copy(SHORT, tmp_path / "a.safetensors", on_arm)
+    assert main(["check", str(arm)]) == 0
+    for source, name in (arm, "b"), (SHORT, "c"):
+        edited_copy(source, tmp_path / f"{name}.safetensors", flip("digests", (5, 0)))
+    capsys.readouterr()
+    status, results = check_json(capsys, tmp_path)
+    assert (status, [x["verdict"] for x in results]) == (1, ["exact", "unverified", "FAIL"])
+
+
+def test_a_run_that_compares_nothing_is_no_success(capsys):
+    assert main(["check", "--match", "rocm"]) == 2
+    assert "nothing was compared" in capsys.readouterr().err
+
+
+def test_the_report_fits_100_columns(capsys):
+    cases = ["-k", "torch/sgd-float32-sizes", "-k", "sgd-float32-first-overflows", "-k", "rocm/"]
+    assert main(["check", *cases]) == 0
+    short = capsys.readouterr().out
+    assert main(["check", "--verbose", *cases]) == 0
+    long = capsys.readouterr().out
+    assert max(map(len, (short + long).splitlines())) <= 100
+    assert len(short.splitlines()) < 20
+    assert ("rocm/" in short, "rocm/" in long) == (False, True)
+    for text in ("sgd-uninitialised-momentum", "not compared in full: 0/momentum_buffer"):
+        assert text in short
+        assert text in long
+
+
+def test_a_golden_that_is_cut_short_is_refused(tmp_path, monkeypatch, capsys):
+    (tmp_path / "torch").mkdir()
+    shutil.copy(SHORT, tmp_path / "torch" / LONG.name)
+    monkeypatch.setattr("parity.goldens.GOLDEN", tmp_path)
+    assert main(["check", "-k", "torch/sgd-float32-plain"]) == 2
+    assert "not a whole recording of 1000 steps" in capsys.readouterr().err
 
 
 def test_folders_are_searched_and_names_stay_text(tmp_path, capsys):

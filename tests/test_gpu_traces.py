@@ -10,6 +10,7 @@ from parity.replay import family_of
 from parity.trace import format as fmt
 from parity.trace.reader import open_trace
 from tests.helpers import check_json, edited_copy
+from tests.test_check import flip
 
 H100 = {
     "device": "cuda",
@@ -59,3 +60,7 @@ def test_a_named_cause_excuses_only_so_much(tmp_path, capsys):
 
         _, (result,) = check_json(capsys, edited_copy(part.path, target, move))
         assert (result["verdict"], result["mismatch"]["max_ulp"]) == (verdict, ulp)
+        if verdict != "FAIL":
+            # Nor does it excuse values that are not those of their digest.
+            damaged = edited_copy(target, tmp_path / "d.safetensors", flip("digests", (2, 0)))
+            assert check_json(capsys, damaged)[0] == 1

@@ -13,6 +13,7 @@ from parity import goldens
 from parity.check import check_trace
 from parity.cli import main
 from parity.errors import InputError
+from parity.host import Host
 from parity.identify import (
     Recorder,
     embeddings,
@@ -22,7 +23,6 @@ from parity.identify import (
     recording,
     sieve,
 )
-from parity.identify.host import Host
 from parity.identify.trial import Recording, Trial
 from parity.trace.format import Step
 from parity.trace.reader import open_trace

@@ -16,6 +16,7 @@ SGD, ADAM = "torch/sgd-float32-sizes", "torch/adam-float32-sizes"
 EDITS = {
     "old": lambda *_: None,
     "new": flip("digests", (5, 0)),
+    "garbled": flip("digests", (5, 1)),
     "reseeded": flip("input/0", 0),
 }
 
@@ -34,9 +35,10 @@ def run(monkeypatch, capsys):
             edited_copy(path_of(case), path_of(case, folder), edit)
         return cases
 
-    def command(*pythons, flags=(), verdict=Verdict.EXACT, defect=None):
+    def command(*pythons, flags=(), verdict=Verdict.EXACT, defect=None, skipped=()):
         def replay(paths):
             fields = {"provenance": {"torch": "2"}, "defects": {defect: ""} if defect else {}}
+            fields["skipped"] = dict.fromkeys(skipped, "")
             kernels = {name: path.name.partition("-")[0] for name, path in paths.items()}
             return [Result(x, kernels[x], "float32", [], verdict, **fields) for x in paths]
 
@@ -86,6 +88,13 @@ def test_no_verdict_hides_a_change_or_makes_one(run, defect):
     assert run("old", "new", verdict=Verdict.DEFECT, defect=defect)[0] == 1
     status, shown = run("old", "old", verdict=Verdict.FAIL)
     assert (status, "does not reproduce 4 of the recordings" in shown) == (0, True)
+
+
+def test_only_what_a_verdict_calls_garbage_is_passed_over(run):
+    defect = {"verdict": Verdict.DEFECT, "defect": "sgd-skips-half-blocks"}
+    assert run("old", "garbled", **defect, skipped=["1/momentum_buffer"])[0] == 1
+    status, shown = run("old", "garbled", **defect, skipped=["0/momentum_buffer"])
+    assert (status, "uninitialised memory: 0/momentum_buffer" in shown) == (0, True)
 
 
 def test_json_and_the_page(run, tmp_path):

@@ -29,6 +29,9 @@ def register(commands: Any) -> None:
         help="the interpreter that has the oracles; give several, oldest first, to find the "
         "release that changed a kernel's bits",
     )  # fmt: skip
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="list every case, its options and its notes"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
     pages.add_flag(parser)
     parser.add_argument(
@@ -49,17 +52,47 @@ def _run(arguments: argparse.Namespace) -> int:
             (_traces(arguments), []) if arguments.paths else _cases(arguments, Path(scratch))
         )
         results = replay(paths) + unverified
+        if not arguments.paths:
+            _require_whole_cases(results, paths)
         if arguments.json:
             report.print_json(results)
+        elif arguments.paths:
+            report.print_traces(results, arguments.verbose)
         else:
-            report.print_table(results, list_tensors=bool(arguments.paths))
+            report.print_cases(results, arguments.verbose)
             if _is_quick(arguments):
                 print("These are one of each kind: --all replays every golden.")
         if arguments.html:
             from parity.pages.check import write
 
             write(arguments.html, results, paths)
-    return int(any(result.verdict == Verdict.FAIL for result in results))
+    return _status(results)
+
+
+def _status(results: list[Result]) -> int:
+    """Neither bits that differ nor a run that compared none is a success."""
+    if any(result.verdict == Verdict.FAIL for result in results):
+        return 1
+    if not any(result.steps for result in results):
+        raise InputError("nothing was compared: none of the chosen cases has a recording")
+    if names := [result.name for result in results if result.is_open]:
+        raise InputError(
+            f"{len(names)} of {len(results)} could not be verified, such as {names[0]}: the bits "
+            "differ where refimpl has no reference for them"
+        )
+    return 0
+
+
+def _require_whole_cases(results: list[Result], paths: dict[str, Path]) -> None:
+    """A case says more of its trace than the trace can of itself."""
+    for result in (result for result in results if result.name in paths):
+        case = CASES[result.name]
+        is_cut = result.stopped or (result.verdict == Verdict.EXACT and result.skipped)
+        if is_cut or (result.kernel, result.steps) != (case.kernel, case.steps):
+            raise InputError(
+                f"{paths[case.name]}: not a whole recording of {case.steps} steps of {case.kernel}"
+                + (f": {result.stopped}" if result.stopped else "")
+            )
 
 
 def _prepare(arguments: argparse.Namespace) -> None:
@@ -99,10 +132,11 @@ def _cases(arguments: argparse.Namespace, scratch: Path) -> tuple[dict[str, Path
     if arguments.live:
         recorded = record_cases(recorded, folder, next(iter(arguments.python), None), replace=False)
     recorded = [c for c in recorded if c.match == "cpu" or goldens.path_of(c, folder).exists()]
+    absent = "the oracle cannot run it" if arguments.live else "not recorded on that hardware"
     return {case.name: goldens.path_of(case, folder) for case in recorded}, [
         Result(
             case.name, case.kernel, case.dtype, [case.label], Verdict.UNVERIFIED,
-            notes=[case.unverified or "not recorded on that hardware"],
+            notes=[case.unverified or absent],
         )
         for case in cases
         if case not in recorded

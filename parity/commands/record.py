@@ -6,6 +6,7 @@ from typing import Any
 
 from parity import goldens, report
 from parity.commands.shared import add_filters, chosen, record_cases
+from parity.errors import InputError
 
 
 def register(commands: Any) -> None:
@@ -24,5 +25,7 @@ def register(commands: Any) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     cases = chosen(lambda case: case.has_golden, arguments.match or "cpu", arguments.filters)
     cases = record_cases(cases, arguments.out, arguments.python, arguments.force)
+    if not cases:
+        raise InputError("nothing was recorded: this release cannot run any of the chosen cases")
     print(f"recorded {len(cases)} in {report.printable(str(arguments.out))}")
     return 0

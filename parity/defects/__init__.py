@@ -4,10 +4,42 @@ A mismatch is put down to a defect only if the defect's model then gives the rec
 So a defect cannot hide a fault of refimpl's.
 """
 
-from parity.defects import bags, optimizers, tables
-from parity.defects.base import Defect
-from parity.replay import Builder
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 
-__all__ = ["DEFECTS", "Builder", "Defect"]
+from parity.defects import bags, optimizers, tables
+from parity.defects.base import Defect, Partial
+from parity.replay import Builder, StepFunction, Tensors
+from parity.trace.reader import Part
+
+__all__ = ["DEFECTS", "Builder", "Defect", "Partial", "combinations", "with_defects"]
 
 DEFECTS = (*optimizers.DEFECTS, *tables.DEFECTS, *bags.DEFECTS)
+
+
+def combinations(defects: Sequence[Defect]) -> Iterator[tuple[Defect, ...]]:
+    """Every choice of at least one, the smallest first."""
+    for size in range(1, len(defects) + 1):
+        yield from itertools.combinations(defects, size)
+
+
+def with_defects(right: Builder, defects: Sequence[Defect]) -> Builder:
+    """Builds a part's step with those of the defects that apply to it."""
+
+    def on_values(part: Part) -> StepFunction:
+        take_step = right(part)
+        return lambda tensors, step: take_step(_values(tensors), step)
+
+    def build(part: Part) -> StepFunction:
+        model = on_values if any(defect.reads_garbage for defect in defects) else right
+        for defect in defects:
+            if defect.applies(part):
+                model = functools.partial(defect.model, model)
+        return model(part)
+
+    return build
+
+
+def _values(tensors: Tensors) -> Tensors:
+    return {name: x.values if isinstance(x, Partial) else x for name, x in tensors.items()}

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from parity.builds import release
 from parity.replay import Builder, StepFunction
 from parity.trace.reader import Part
@@ -16,14 +18,32 @@ class Defect:
     Attributes:
         applies: Whether a trace could show it.
         model: Builds the defective step from a builder of the right one.
-        unchecked: The end of the names of tensors that the defect fills with garbage.
+        reads_garbage: Whether some of the model's outputs can be `Partial`.
     """
 
     name: str
     summary: str
     applies: Callable[[Part], bool]
     model: Callable[[Builder, Part], StepFunction]
-    unchecked: tuple[str, ...] = ()
+    reads_garbage: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial:
+    """An output of a model, of which some elements come from uninitialised memory or a race.
+
+    Attributes:
+        unknown: Marks those elements.
+        is_recorded: Whether the trace holds this output in full, and `values` has taken those
+            elements from it. Otherwise they are a guess, and so is all that follows from them.
+    """
+
+    values: np.ndarray
+    unknown: np.ndarray
+    is_recorded: bool
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype, copy=copy)
 
 
 def on_cpu(part: Part, *kernels: str) -> bool:

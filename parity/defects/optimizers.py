@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from parity.defects.base import Builder, Defect, before_torch_2_14, on_cpu
+from parity.defects.base import Builder, Defect, Partial, before_torch_2_14, on_cpu
+from parity.defects.misread_momentum import misread_momentum
 from parity.replay import StepFunction, Tensors
 from parity.trace.format import Step
 from parity.trace.reader import Part
@@ -41,6 +42,8 @@ def _skipping_blocks(build: Builder, part: Part) -> StepFunction:
         for index, name in _half_params(part):
             key = f"{name}/param"
             new[key] = _in_vector_blocks(part, index, name, tensors[key], new[key])
+            if (key := f"{name}/momentum_buffer") in step.digests:
+                new[key] = misread_momentum(part, index, name, tensors, step, new[key])
         return new
 
     return take_step
@@ -78,7 +81,8 @@ def _adopting_fresh_buffers(build: Builder, part: Part) -> StepFunction:
         for key, buffer in step.after.items():
             counter = key.removesuffix("momentum_buffer") + "step"
             if key.endswith("/momentum_buffer") and new[counter] == 0:
-                new |= {key: buffer, counter: np.float32(1)}
+                garbage = Partial(buffer, np.ones(buffer.shape, bool), is_recorded=True)
+                new |= {key: garbage, counter: np.float32(1)}
         return new
 
     return take_step
@@ -88,10 +92,10 @@ DEFECTS = (
     Defect(
         "sgd-skips-half-blocks",
         "torch 2.13's fused CPU SGD leaves every full block of 16 bf16 or fp16 weights "
-        "unchanged (pytorch#191763); 2.14.1 is fixed",
+        "unchanged, and misreads their momentum (pytorch#191763); 2.14.1 is fixed",
         _half_before_2_14("sgd"),
         _skipping_blocks,
-        unchecked=("/momentum_buffer",),
+        reads_garbage=True,
     ),
     Defect(
         "adagrad-half-scalars",
@@ -106,5 +110,6 @@ DEFECTS = (
         "momentum buffer",
         lambda part: part.kernel == "sgd" and part.has_input("found_inf"),
         _adopting_fresh_buffers,
+        reads_garbage=True,
     ),
 )

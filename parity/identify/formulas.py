@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parity.identify.host import Host
+from parity.host import Host
 from parity.identify.leaves import Leaf, uses
 from parity.replay import Tensors
 from parity.trace.reader import Part

@@ -2,15 +2,14 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from parity.defects import DEFECTS, Builder, Defect
-from parity.identify import garbage
+from parity import evidence
+from parity.defects import DEFECTS, Defect, combinations, with_defects
 from parity.identify.findings import Variant
-from parity.identify.trial import Candidate, Steps, Trial, measure
-from parity.replay import StepFunction, family_of
+from parity.identify.trial import Candidate, Trial
+from parity.replay import StepFunction, family_of, replayed
 from parity.trace.reader import Part
 
 
@@ -37,21 +36,18 @@ def search(trial: Trial, parts: list[Part], kernel: Kernel) -> None:
     if trial.run_both_ways(functools.partial(_candidate, kernel, ())) or kernel.departs:
         return
     supposed = [_supposed(kernel, part) for part in parts]
-    suspects = [
-        garbage.explained(defect) for defect in DEFECTS if any(map(defect.applies, supposed))
-    ]
+    suspects = [defect for defect in DEFECTS if any(map(defect.applies, supposed))]
     enough: list[set[Defect]] = []
-    for defects in _subsets(suspects):
+    for defects in combinations(suspects):
         if any(fewer <= set(defects) for fewer in enough):
             continue
         make = functools.partial(_candidate, kernel, defects)
-        unchecked = tuple(end for defect in defects for end in defect.unchecked)
         if trial.run_both_ways(make):
             enough.append(set(defects))
-        elif unchecked and _fits_without(unchecked, make("keep"), trial.stages):
+        elif any(x.reads_garbage for x in defects) and (unknown := _unknown(make("keep"), trial)):
             trial.note(
                 f"with {defects[0].name}, refimpl.{kernel.implementation} gives every bit but "
-                f"those of {unchecked[0][1:]}, where that kernel can read beyond it or race"
+                f"those of {', '.join(unknown)} that come from uninitialised memory or a race"
             )
         else:
             continue
@@ -59,13 +55,14 @@ def search(trial: Trial, parts: list[Part], kernel: Kernel) -> None:
             trial.note(f"{defect.name}: {defect.summary}")
 
 
-def _fits_without(ends: tuple[str, ...], candidate: Candidate, stages: Sequence[Steps]) -> bool:
-    def without(steps: Steps) -> Steps:
-        for part, step in steps:
-            digests = {name: x for name, x in step.digests.items() if not name.endswith(ends)}
-            yield part, dataclasses.replace(step, digests=digests)
-
-    return not any(measure(candidate, without(steps)) for steps in stages)
+def _unknown(candidate: Candidate, trial: Trial) -> list[str]:
+    """The outputs that it cannot predict in full, if it gives every other bit."""
+    unknown: dict[str, None] = {}
+    for step, tensors in replayed(candidate.build, trial.stages[-1]):
+        if evidence.wrong_outputs(step, tensors):
+            return []
+        unknown |= dict.fromkeys(evidence.unpredictable(step, tensors))
+    return list(unknown)
 
 
 def _supposed(kernel: Kernel, part: Part) -> Part:
@@ -81,19 +78,9 @@ def _candidate(kernel: Kernel, defects: Sequence[Defect], subnormals: str) -> Ca
         )
 
     def build(part: Part) -> StepFunction:
-        part = _supposed(kernel, part)
-        model: Builder = right
-        for defect in defects:
-            if defect.applies(part):
-                model = functools.partial(defect.model, model)
-        return model(part)
+        return with_defects(right, defects)(_supposed(kernel, part))
 
     options = {"match": kernel.keywords["match"]} | kernel.options | {"subnormals": subnormals}
     if defects:
         options["defect"] = ", ".join(defect.name for defect in defects)
     return Candidate(Variant(f"refimpl.{kernel.implementation}", options), build)
-
-
-def _subsets(defects: list[Defect]) -> Iterator[tuple[Defect, ...]]:
-    sizes = range(1, len(defects) + 1)
-    return itertools.chain.from_iterable(itertools.combinations(defects, size) for size in sizes)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from parity import compare
-from parity.identify.host import Host
+from parity.host import Host
 from parity.identify.library_trees import LIBRARY_TREES
 from parity.identify.probes import Box, NoOrderError, probe
 from parity.identify.sums import reduced, short_name

@@ -1,7 +1,6 @@
 """Makes a trace from an optimizer or a reduction that is not PyTorch's."""
 
 import inspect
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +8,10 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-import safetensors.numpy
 from jax.typing import ArrayLike
 
 import refimpl
 from parity import compare
-from parity.atomic import replacing
 from parity.errors import InputError
 from parity.identify.leaves import SLOTS
 from parity.identify.stock import FIELDS
@@ -22,6 +19,7 @@ from parity.identify.sums import KERNELS as REDUCTIONS
 from parity.replay.dense import KERNELS as OPTIMIZERS
 from parity.trace import format as fmt
 from parity.trace.format import Options, Step
+from parity.trace.writer import TraceWriter
 from refimpl.arith import Double
 from refimpl.arith.casts import FLOATS
 from refimpl.reductions.problem import Axis, checked_axes
@@ -280,25 +278,11 @@ def _require_small(size: int) -> None:
 
 
 def _write(path: Path, kernel: str, options: Options, steps: list[Step[np.ndarray]]) -> None:
-    """Every step has the same columns, and all its outputs in full."""
-    first, inputs = steps[0], [x for step in steps for x in step.inputs.values()]
-    columns = {"scalars": [*first.scalars], "inputs": [*first.inputs], "digests": [*first.after]}
-    tensors: Arrays = {
-        "steps": np.array([step.number for step in steps], np.int64),
-        "scalars": np.array([[*step.scalars.values()] for step in steps], np.float64),
-        "inputs": np.arange(len(inputs), dtype=np.int32).reshape(len(steps), -1),
-        "digests": np.array(
-            [[compare.digest(step.after[name]) for name in first.after] for step in steps], np.int64
-        ),
-    }
-    tensors |= {f"input/{index}": x for index, x in enumerate(inputs)}
+    """Every step has all its outputs in full. The trace is written whole, or not at all."""
+    writer = TraceWriter(path, kernel, {})
     for step in steps:
-        for moment, arrays in ("before", step.before), ("after", step.after):
-            tensors |= {f"{moment}/{step.number}/{name}": x for name, x in arrays.items()}
-    header = {"kernel": kernel, "options": options, "provenance": {}, "columns": columns}
-    metadata = {
-        fmt.VERSION_KEY: str(fmt.VERSION),
-        "header": json.dumps(header | {"part": 0, "last": True}),
-    }
-    with replacing(_new_file(path)) as unfinished:
-        safetensors.numpy.save_file(tensors, unfinished, metadata)
+        step.digests = {name: compare.digest(x) for name, x in step.after.items()}
+        writer.append(options, step)
+    if lost := writer.close():
+        path.unlink(missing_ok=True)
+        raise OSError(f"{path}: {lost}")

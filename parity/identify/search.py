@@ -13,7 +13,7 @@ from parity.identify.findings import Finding
 from parity.identify.kernels import Kernel
 from parity.identify.trial import Recording, Trial
 from parity.replay import dense, replaying, tables
-from parity.trace.reader import Part, find_traces, open_trace
+from parity.trace.reader import Part, open_only_trace
 
 
 def identify(trace: str | os.PathLike[str]) -> list[Finding]:
@@ -24,14 +24,17 @@ def identify(trace: str | os.PathLike[str]) -> list[Finding]:
     Returns:
         One finding or, for a reduction, one for each call in the trace. Print them to read them.
     """
-    path, *others = find_traces(Path(trace))
-    if others:
-        raise InputError(f"{trace}: holds {1 + len(others)} traces: name one, such as {path}")
-    recording = Recording(open_trace(path))
+    recording = Recording(open_only_trace(Path(trace)))
     with replaying(recording.trace), np.errstate(all="ignore"), warnings.catch_warnings():
         # Some variants ignore it on purpose.
         warnings.filterwarnings("ignore", "weight_decay has no effect")
-        return [trial.finding() for trial in _trials(recording)]
+        findings = [trial.finding() for trial in _trials(recording)]
+    stopped, caveats = recording.trace.stopped, recording.trace.caveats
+    for finding in findings:
+        finding.notes.extend([f"the recording stopped early: {stopped}"] if stopped else [])
+        if not finding.fits:
+            finding.notes.extend(f"known cause, from step {x.step}: {x.text}" for x in caveats)
+    return findings
 
 
 def _trials(recording: Recording) -> Iterator[Trial]:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from parity import compare
+from parity.host import Host
 from parity.identify.findings import Variant
 from parity.identify.formulas import Formulas, axes_for
-from parity.identify.host import Host
 from parity.identify.leaves import Leaf, leafwise
 from parity.identify.trial import (
     MEASURED_STEPS,

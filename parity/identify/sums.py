@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from parity.host import Host
 from parity.identify.findings import Variant
-from parity.identify.host import Host
 from parity.identify.trial import Candidate, Recording, Trial
 from parity.replay import StepFunction
 from parity.replay.reductions import order_of

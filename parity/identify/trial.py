@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from parity import compare
-from parity.defects import Builder
-from parity.errors import InputError
+from parity.defects import Builder, Partial
 from parity.identify.findings import Finding, Miss, Variant
 from parity.replay import replayed
 from parity.trace.format import Step
@@ -49,11 +48,6 @@ class Recording:
     def __iter__(self) -> Iterator[tuple[Part, Step[np.ndarray]]]:
         for part in self.parts:
             for step in part.steps():
-                if missing := (step.before.keys() | step.after.keys()) - step.digests.keys():
-                    problem = f"step {step.number} has no digest of {min(missing)}"
-                    raise InputError(f"{part.path}: damaged trace ({problem})")
-                if not step.digests:
-                    raise InputError(f"{part.path}: step {step.number} has no outputs")
                 yield self.edit(part, step)
 
 
@@ -94,14 +88,17 @@ def is_ordinary(values: ArrayLike) -> bool:
 
 
 def measure(candidate: Candidate, steps: Steps) -> Miss | None:
-    """`None` if it gives every bit. It stops once it has both a difference and a distance."""
+    """`None` if it gives every bit. It stops once it has both a difference and a distance.
+
+    What a defect's model cannot predict is a difference too.
+    """
     first: tuple[int, str] | None = None
     differing, elements, total = 0, 0, 0.0
     largest: list[int | None] = [0]
     for count, (step, tensors) in enumerate(replayed(candidate.build, steps), 1):
         for name, digest in step.digests.items():
             ours = np.asarray(tensors.get(name, ()))
-            is_wrong = compare.digest(ours) != digest
+            is_wrong = isinstance(tensors.get(name), Partial) or compare.digest(ours) != digest
             if (theirs := step.after.get(name)) is not None:
                 elements += theirs.size
                 if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):

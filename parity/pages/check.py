@@ -14,7 +14,7 @@ from parity.diff.runs import Run, open_run, open_tree
 from parity.diff.walk import Walk
 from parity.pages.render import image, render
 from parity.trace.reader import open_trace
-from parity.verdict import Result, Verdict
+from parity.verdict import Result
 
 # Each costs another replay.
 _MOST_EXPLAINED = 20
@@ -22,7 +22,7 @@ _MOST_EXPLAINED = 20
 
 def write(path: Path, results: list[Result], traces: dict[str, Path]) -> None:
     """Write it. The traces that are not exact are replayed again, to their ends."""
-    inexact = sorted((x for x in results if x.mismatch), key=lambda x: x.verdict != Verdict.FAIL)
+    inexact = sorted((x for x in results if x.mismatch), key=lambda x: not x.needs_attention)
     kernels, dtypes = ({getattr(x, field) for x in results} for field in ("kernel", "dtype"))
     size = 3.0 + 1.3 * len(dtypes), 0.6 + 0.27 * max(len(kernels), 3)
     distinct = list({repr(x.provenance): x.provenance for x in results if x.provenance}.values())
@@ -31,6 +31,7 @@ def write(path: Path, results: list[Result], traces: dict[str, Path]) -> None:
         "check.html",
         results=results,
         report=report,
+        is_well=any(x.steps for x in results) and not any(x.needs_attention for x in results),
         matrix=image(plots.verdict_matrix, map(dataclasses.asdict, results), size=size),
         diffs={x.name: _explained(x, traces[x.name]) for x in inexact[:_MOST_EXPLAINED]},
         unexplained=len(inexact[_MOST_EXPLAINED:]),

@@ -11,12 +11,6 @@ from parity.verdict import Result
 
 # The errors of `torch.sqrt` are stored among the inputs, but they are the release's own doing.
 _NO_INPUTS = ("/root_error",)
-# Under these defects, the tensors with such names hold whatever was in memory, or follow from it.
-# The defect's model has then vouched for all in them that is not chance.
-_GARBAGE = {
-    "sgd-skips-half-blocks": ("/momentum_buffer",),
-    "sgd-uninitialised-momentum": ("/momentum_buffer", "/param"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +20,13 @@ class Recording:
     Attributes:
         bits: Against the last interpreter before it that recorded the case: `same`, `changed`,
             or `other inputs` if the kernel was given something else. The first has `None`.
+        passed_over: Tensors that differ only by chance, since a defect reads garbage into them.
     """
 
     result: Result
     bits: str | None
     diff: Diff | None
+    passed_over: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,16 +100,25 @@ def find(
 def _compared(
     old: tuple[Path, Result], new: tuple[Path, Result], labels: tuple[str, str]
 ) -> Recording:
-    result, both = new[1], old[1].defects.keys() & new[1].defects.keys()
-    garbage = tuple(end for defect in both for end in _GARBAGE.get(defect, ()))
+    result, garbage = new[1], _garbage(old[1], new[1])
     found = diff(old[0], new[0], skip=_NO_INPUTS)
-    tensors = [tensor for tensor in found.tensors if not tensor.name.endswith(garbage)]
-    if old[1].defects != result.defects or old[1].needs != result.needs:
-        tensors = found.tensors
+    tensors = [tensor for tensor in found.tensors if tensor.name not in garbage]
+    passed_over = [tensor.name for tensor in found.tensors if tensor.name in garbage]
     found = dataclasses.replace(found, a=labels[0], b=labels[1], tensors=tensors, notes=[])
     if found.identical:
-        return Recording(result, "same", None)
-    return Recording(result, "other inputs" if found.cause else "changed", found)
+        return Recording(result, "same", None, passed_over)
+    return Recording(result, "other inputs" if found.cause else "changed", found, passed_over)
+
+
+def _garbage(old: Result, new: Result) -> set[str]:
+    """What holds uninitialised memory, and the weights that follow from it.
+
+    One model has reproduced both recordings, so it vouches for all in them that is not chance.
+    """
+    if not old.defects or (old.defects, old.needs) != (new.defects, new.needs):
+        return set()
+    buffers = {name for name in old.skipped | new.skipped if name.endswith("/momentum_buffer")}
+    return buffers | {name.removesuffix("momentum_buffer") + "param" for name in buffers}
 
 
 def _releases(pythons: list[str], results: list[list[Result]]) -> list[Release]:

@@ -31,6 +31,7 @@ def print_json(changes: Changes) -> None:
             return None
         return {
             "bits": recording.bits,
+            "passed_over": recording.passed_over,
             "result": dataclasses.asdict(recording.result),
             "diff": recording.diff and text.as_json(recording.diff),
         }
@@ -56,8 +57,10 @@ def cell(recording: Recording | None) -> str:
 
 
 def remarks(changes: Changes) -> Iterator[str]:
-    """Where each case that differs does so first."""
+    """Where each case that differs does so first, and what was passed over."""
     for row in changes.rows:
+        if names := dict.fromkeys(name for x in row.recordings if x for name in x.passed_over):
+            yield f"{row.name}: passed over as uninitialised memory: {', '.join(names)}"
         for found in (x.diff for x in row.recordings if x and x.diff):
             if cause := found.cause:
                 what = f"{cause.name} differs at step {cause.step}: {cause.text}"

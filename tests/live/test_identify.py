@@ -48,7 +48,7 @@ def test_a_garbled_buffer_that_is_not_explained_is_no_fit(tmp_path):
     trial = Trial("", [steps])
     kernels.search(trial, steps.parts, kernels.Kernel("sgd", {}, {"match": "cpu"}))
     assert not trial.fits
-    assert any("every bit but those of momentum_buffer" in x for x in trial.notes) != IS_FIXED
+    assert not any("every bit but" in x for x in trial.notes)
 
 
 def record_bf16_sgd(folder):
