@@ -38,12 +38,21 @@ class Build:
     shrinks_blocks_for_long_bags: bool = False
     """Whether that pass has a quarter of the threads once bags average two ids."""
 
+    narrow_dot_rounds_first_term: bool = False
+    """Whether the per-sample weights' gradient has other FMAs if a warp spans every table's row."""
+
     def __repr__(self) -> str:
         return f"Build({self.name!r})"
 
 
 CPU = Build(name="cpu")
-CUDA = Build(name="cuda", on_gpu=True, math_library="libdevice", contracts_unevenly=True)
+CUDA = Build(
+    name="cuda",
+    on_gpu=True,
+    math_library="libdevice",
+    contracts_unevenly=True,
+    narrow_dot_rounds_first_term=True,
+)
 CUDA_2_10 = dataclasses.replace(
     CUDA,
     name="cuda-2.10",

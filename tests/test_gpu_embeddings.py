@@ -95,12 +95,12 @@ def test_max_norm_shortens_only_long_rows(norm_type):
     np.testing.assert_allclose(new, weight * np.minimum(1, 2 / (norms + 1e-7)), rtol=5e-7)
 
 
-def warp_dot(x, y, match):
+def warp_dot(x, y, match, order=(1, 0, 2, 3)):
     size = WARP[match]
     x, y = (np.pad(v, (0, -len(v) % (4 * size))).reshape(-1, size, 4) for v in (x, y))
 
     def four(a, b):
-        return fused_total(zip(a[[0, 2, 3]], b[[0, 2, 3]], strict=True), a[1] * b[1])
+        return fused_total([(a[i], b[i]) for i in order[1:]], a[order[0]] * b[order[0]])
 
     threads = [lanes.total(map(four, x[:, lane], y[:, lane])) for lane in range(size)]
     offsets = lanes.descending(size)
@@ -192,6 +192,16 @@ def test_a_wide_per_sample_gradient_is_summed_in_parts(match, dim, width):
     expected = [lanes.total(warp_dot(row[p], grad[0, p], match) for p in parts) for row in table]
     assert_same_bits(actual, np.array(expected))
     assert expected != [warp_dot(row, grad[0], match) for row in table]
+
+
+@pytest.mark.parametrize(("widest", "order"), [(128, (0, 1, 2, 3)), (132, (1, 0, 2, 3))])
+def test_the_widest_table_decides_which_product_cuda_rounds(widest, order):
+    """As in the sm_90 code of FBGEMM 1.8.0, for every dtype."""
+    table, grad = random(0, (20, 8)), random(1, (1, 8))
+    tbe, state = tables_of([table, np.ones((1, widest), F)], "cuda", feature_table_map=[0])
+    _, backward = jax.vjp(lambda x: tbe.lookup(state, np.arange(20), [0, 20], x), jnp.ones(20))
+    expected = [warp_dot(row, grad[0], "cuda", order) for row in table]
+    assert_same_bits(backward(grad)[0], np.array(expected))
 
 
 def second_kernel(table, ids, sizes, scales, warp, is_cached):

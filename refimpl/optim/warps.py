@@ -39,11 +39,14 @@ def fused_products(ar: Arithmetic, x: Array, y: Array, start: Array | None = Non
     return in_order(ar, lambda total, pair: ar.fma(pair[0], pair[1], total), (x, y), start)
 
 
-def warp_dot(build: Build, ar: Arithmetic, x: Array, y: Array) -> Array:
-    """Each row's dot product in FBGEMM's GPU kernels, where a lane takes four terms a round."""
+def warp_dot(build: Build, ar: Arithmetic, x: Array, y: Array, rounded: int = 1) -> Array:
+    """Each row's dot product in FBGEMM's GPU kernels, where a lane takes four terms a round.
+
+    The product numbered `rounded` starts their sum, and the other three join it by FMAs.
+    """
     x, y = (in_rounds(rows, build.warp_size, PER_LOAD) for rows in (x, y))
-    fours = ar.mul(x[..., 1], y[..., 1])
-    for i in (0, 2, 3):
+    fours = ar.mul(x[..., rounded], y[..., rounded])
+    for i in (1 - rounded, 2, 3):
         fours = ar.fma(x[..., i], y[..., i], fours)
     across_lanes = by_pairs if build.adds_adjacent_lanes_first else by_halves
     return across_lanes(ar, in_order(ar, ar.add, fours))

@@ -123,7 +123,7 @@ def scale_gradient(
         picks = _picks(config, block, lookups.rows)
         pairs = ar.load(gradient[sources]), ar.load(config.as_cached(blocks[block][picks]))
         if config.build.on_gpu:
-            products = gpu.per_sample_dot(config.build, ar, *pairs)
+            products = gpu.per_sample_dot(config.build, ar, config.batch.layout.widest, *pairs)
         else:
             products = warps.fused_products(ar, *pairs)
         total = jnp.where(picks == SKIP, total, products)

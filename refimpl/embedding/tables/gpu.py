@@ -18,9 +18,14 @@ _SHRUNK_BLOCK_THREADS = 256
 _ROUNDS_IN_REGISTERS = 6
 
 
-def per_sample_dot(build: Build, ar: Arithmetic, grad_out: Array, rows: Array) -> Array:
+def per_sample_dot(
+    build: Build, ar: Arithmetic, widest: int, grad_out: Array, rows: Array
+) -> Array:
     """`split_embedding_codegen_grad_indice_weights`: a warp sums 768 (1,536) columns at a time."""
-    width = _ROUNDS_IN_REGISTERS * warps.PER_LOAD * build.warp_size
+    one_round = warps.PER_LOAD * build.warp_size
+    if build.narrow_dot_rounds_first_term and widest <= one_round:
+        return warps.warp_dot(build, ar, grad_out, rows, rounded=0)
+    width = _ROUNDS_IN_REGISTERS * one_round
     parts = (
         warps.warp_dot(
             build, ar, grad_out[:, start : start + width], rows[:, start : start + width]
