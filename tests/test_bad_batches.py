@@ -94,7 +94,7 @@ def test_batch_statistics_without_a_rollback_are_warned_of():
 
     with pytest.warns(UserWarning, match="NaN in the model's batch statistics"):
         update()
-    with pytest.raises(TypeError, match="rollback must be nnx.as_pure"):
+    with pytest.raises(TypeError, match=r"rollback must be nnx\.as_pure"):
         update(rollback=nnx.state(model, nnx.BatchStat))
 
 

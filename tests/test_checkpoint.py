@@ -159,7 +159,11 @@ def without(key):
         (lambda x: x["state"].update({7: {}}), {}, "state for 7, which is in no group"),
         (lambda x: x.update(epoch=1), {}, "must be a state_dict.*'epoch'"),
         (None, {"names": ["fc.bias"]}, "names has 1 entries for 2"),
-        (None, {"names": ["fc.bias", "fc.weight"]}, "state of 'fc.bias' has shape"),
+        (None, {"names": ["fc.bias", "fc.weight"]}, "own param_names in another order"),
+        (without("param_names"), {"names": ["fc.bias", "fc.weight"]}, "'fc.bias' does not fit"),
+        (None, {"clip": {"max_norm": 1.0, "names": ["fc.bias"]}}, "lacks the parameter at"),
+        (None, {"clip": {"max_norm": 1.0, "names": ["typo"]}}, "clip's names has 'typo'"),
+        (None, {"layers": {"fc.weight": "Conv"}}, "layers needs like"),
         (None, {"momentum": 0.9}, "unknown option 'momentum': Adam has"),
         (None, {"eps": [0.1]}, "eps has 1 entries for 2 parameter groups"),
         (None, {"paths": {"typo": "x"}}, "paths has 'typo'"),
@@ -192,6 +196,8 @@ def test_nothing_is_dropped_or_narrowed_silently():
     run = checkpoint.from_torch(*saved())
     with pytest.raises(ValueError, match="not the tree of this run: see 'more'"):
         run.to_torch(run.params | {"more": jnp.ones(1)}, run.state)
+    with pytest.raises(ValueError, match=r"'fc.bias' does not fit this run: .* has shape \(3,\)"):
+        run.to_torch({"fc": run.params["fc"] | {"bias": jnp.ones(3)}})
     with pytest.raises(ValueError, match="state is not that of this run"):
         run.to_torch(run.params, optax.sgd(0.1).init(run.params))
     with pytest.raises(TypeError, match="unknown hyperparameter 'lr'"):
@@ -219,6 +225,9 @@ def test_torchrecs_keys_go_both_ways():
     written = checkpoint.to_torchrec(tbe, state, optimizer, tables)
     assert_same_bits(written, (model, optimizer, 20))
 
+    short = {key: {name: x[:1] for name, x in entry.items()} for key, entry in entries.items()}
+    with pytest.raises(ValueError, match="momentum1' does not fit like"):
+        checkpoint.to_torchrec(tbe, state, {"state": short}, tables)
     entries[keys["users"]]["users.iter"] = np.array([21])
     with pytest.raises(ValueError, match="'iter' must be one value for all tables, got 20, 21"):
         checkpoint.from_torchrec(tbe, model, optimizer, tables, count=18)

@@ -244,13 +244,13 @@ def test_a_flax_optimizer_goes_on_from_the_state():
 
 
 def test_the_documented_step_trains_the_rows_that_it_looks_up():
-    names = {"nnx": nnx, "optax": optax, "refimpl": refimpl}
-    exec(*blocks("flax.md"), names)
-    model = names["model"]
-    before = np.array(model.tables.tbe.weights(model.tables.state)[0])
-    names["train_step"](model, names["optimizer"], np.array([7, 3]), np.arange(3), np.ones(1))
-    after = model.tables.tbe.weights(model.tables.state)[0]
-    assert np.flatnonzero((before != after).any(axis=1)).tolist() == [7]
+    names = {}
+    exec(blocks("flax.md")[0], names)
+    model, fresh = names["model"], names["Model"](nnx.Rngs(0))
+    before, after = (x.tables.tbe.weights(x.tables.state)[0] for x in (fresh, model))
+    assert np.flatnonzero((before != after).any(axis=1)).tolist() == [7, 42]
+    assert np.isfinite(names["loss"])
+    assert not names["skipped"]
 
 
 def test_the_assertions_name_a_variable_by_its_path():

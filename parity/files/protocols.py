@@ -19,7 +19,8 @@ def in_protocol_2(file: IO[bytes]) -> bytes:
     # of the body, where it is then only fetched, and a fetch can be left out.
     strings: dict[int, str] = {}
     body: list[bytes | str | int] = []  # Instructions, a string, or an index of the memo.
-    marks, memoized, start = [], 0, file.tell()
+    marks: list[int] = []
+    memoized, start = 0, file.tell()
     for opcode, argument, _ in pickletools.genops(file):
         name, end = opcode.name, file.tell()
         mark = marks.pop() if pickletools.markobject in opcode.stack_before else None

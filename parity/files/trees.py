@@ -68,7 +68,7 @@ def savable(name: str, leaf: Any) -> Any:
         return leaf
     for kind in (bool, int, float, str, bytes, bytearray):
         if isinstance(leaf, kind):
-            return kind(leaf)
+            return kind(leaf)  # type: ignore[arg-type]
     if type(leaf) is complex:
         return leaf
     if isinstance(leaf, set | frozenset):

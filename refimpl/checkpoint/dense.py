@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from refimpl.checkpoint import optimizer
+from refimpl.checkpoint import clipping, optimizer
 from refimpl.checkpoint.places import Paths, Place, Transposes, by_path, place
 from refimpl.checkpoint.tensors import copied, listed
 
@@ -65,6 +65,7 @@ def from_torch(
     like: Any = None,
     paths: Paths | None = None,
     transposes: Transposes | None = None,
+    layers: Any = None,
     names: Sequence[str] | None = None,
     clip: float | Mapping[str, Any] | None = None,
     count: int | None = None,
@@ -84,8 +85,12 @@ def from_torch(
         transposes: A dict or function from a name to the axes that transpose its leaf into
             PyTorch's tensor. By default only a `kernel` of `like` is transposed, and not if
             PyTorch calls it so too.
+        layers: Tells convolutions apart, which shapes cannot: the NNX model of `like`, or a dict
+            or function from a weight's name to `"Conv"`, `"ConvTranspose"` or
+            `"ConvTranspose(transpose_kernel=True)"`.
         names: The optimizer's parameters in order, group after group, if it has no `param_names`.
-        clip: The `max_norm` of `refimpl.clip_grad_norm`, or a dict of its arguments.
+        clip: The `max_norm` of `refimpl.clip_grad_norm`, or a dict of its arguments, and of
+            `names`: the parameters in the order that `clip_grad_norm_` got them.
         count: The index of the next step in the schedules. By default the largest `step`.
         carry: Keys of your own in the parameter groups, which the step does not read.
         options: Arguments of the optimizers, such as `match` or a scheduled `learning_rate`.
@@ -114,17 +119,19 @@ def from_torch(
         if unused := [*options, *(name for name, value in given.items() if value is not None)]:
             raise TypeError(f"{listed(unused)} is unknown, or needs optimizer_state")
 
-    places, params = place(model_state, expected, like, paths, transposes)
+    places, params = place(model_state, expected, like, paths, transposes, layers)
     carried = {name: copied(name, x) for name, x in model_state.items() if name not in places}
     if found is None or optimizer_state is None:
         return Run(params, None, None, carried, list(model_state), places, None, {})
-    tx = found.transform(places, clip)
+    places = found.with_the_states_strides(places, optimizer_state["state"])
+    clipped = None if clip is None else clipping.arguments(clip, model_state, found.names, places)
+    tx = found.transform(places, clipped)
     state, rest = found.restore(tx.init(params), optimizer_state["state"], places, count)
     return Run(params, tx, state, carried, list(model_state), places, found, rest)
 
 
 def _tensor(place: Place, leaves: dict[str, Any]) -> Any:
-    tensor = place.to_tensor(f"params of {place.path!r}", leaves[place.path])
+    tensor = place.to_tensor(f"params of {place.path!r}", leaves[place.path], place.flips)
     # Without x64, JAX has held an int64 buffer as int32.
     if tensor.dtype != place.dtype and not tensor.dtype.kind == place.dtype.kind == "i":
         raise TypeError(f"params of {place.path!r} is {tensor.dtype}, not {place.dtype}")

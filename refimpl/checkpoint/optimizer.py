@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from refimpl.checkpoint import groups
-from refimpl.checkpoint.places import Place, by_path, map_by_path
+from refimpl.checkpoint.places import Place, by_path, map_by_path, memory_order
 from refimpl.checkpoint.tensors import as_numpy, copied, is_array, listed, on_device, whole_number
 from refimpl.clip import clip_grad_norm
 from refimpl.optim.adagrad import AdagradState
@@ -46,7 +46,28 @@ class Optimizer:
     groups: list[groups.Group]
     members: list[Member]
 
-    def transform(self, places: dict[str, Place], clip: Any) -> Transform:
+    @property
+    def names(self) -> list[list[str]]:
+        """Those of each group's parameters."""
+        return [[x.name for x in self.members if x.group == i] for i in range(len(self.groups))]
+
+    def with_the_states_strides(
+        self, places: dict[str, Place], saved: Mapping[Any, Any]
+    ) -> dict[str, Place]:
+        """A model from safetensors has lost `channels_last`, which its state may still show."""
+        places = dict(places)
+        for member in self.members:
+            place = places.get(member.name)
+            for value in saved.get(member.key, {}).values():
+                is_plain = place and list(place.memory_order) == sorted(place.memory_order)
+                if place and is_plain and is_array(value) and tuple(value.shape) == place.shape:
+                    order = memory_order(as_numpy(member.label, value))
+                    places[member.name] = dataclasses.replace(place, memory_order=order)
+        return places
+
+    def transform(
+        self, places: dict[str, Place], clip: tuple[dict[str, Any], list[str]] | None
+    ) -> Transform:
         """The groups' optimizers, behind the clipping. Leaves that no group has stay as they are.
 
         Options are functions of the paths, since Flax passes its trees with and without variables.
@@ -62,18 +83,17 @@ class Optimizer:
         each = {label: tx for label, tx in each.items() if label in used}
         labels = of_leaves({path: str(member.group) for path, member in trained.items()})
         tx = partition(dict(each.items()), labels) if len(each) > 1 else each[min(used)]
-        # A tied weight is in `model.parameters()` where it first occurs.
         paths = list(dict.fromkeys(place.path for place in places.values()))
         if clip is not None:
             options = self.groups[int(min(used))].options
             arguments = {name: x for name, x in options.items() if name in _OPTIONS_OF_CLIP}
-            arguments["positions"] = of_leaves({path: index for index, path in enumerate(paths)})
-            arguments |= clip if isinstance(clip, Mapping) else {"max_norm": clip}
-            tx = chain(clip_grad_norm(**arguments, layout=layout), tx)
-        if len(trained) == len(paths):
-            return tx
-        labels = of_leaves({path: "trained" if path in trained else "frozen" for path in paths})
-        return partition({"trained": tx, "frozen": _frozen()}, labels)
+            arguments["positions"] = of_leaves({path: index for index, path in enumerate(clip[1])})
+            tx = chain(clip_grad_norm(**arguments | clip[0], layout=layout), tx)
+        if len(trained) < len(paths):
+            labels = of_leaves({path: "trained" if path in trained else "frozen" for path in paths})
+            tx = partition({"trained": tx, "frozen": _frozen()}, labels)
+        flips = {place.path: place.flips for place in places.values() if place.flips}
+        return _mirrored(tx, flips) if flips else tx
 
     def restore(
         self, fresh: Any, saved: Mapping[Any, Any], places: dict[str, Place], count: Any
@@ -218,6 +238,11 @@ def read(
     names = own_names if names is None else list(names)
     if len(names) != len(keys):
         raise ValueError(f"names has {len(names)} entries for {len(keys)} parameters")
+    if names != own_names and sorted(names) == sorted(own_names):
+        raise ValueError(
+            "names has the optimizer's own param_names in another order, which would give each "
+            "parameter another's state: leave it out"
+        )
     if stray := sorted(saved["state"].keys() - {key for key, _ in keys}, key=str):
         raise ValueError(f"the optimizer has state for {listed(stray)}, which is in no group")
     members = [Member(key, name, group) for (key, group), name in zip(keys, names, strict=True)]
@@ -230,6 +255,22 @@ def _is_inner(node: Any) -> bool:
 
 def _fields(inner: Any) -> dict[str, Any]:
     return {field: tree for field, tree in inner._asdict().items() if field != "count"}
+
+
+def _mirrored(tx: Transform, flips: dict[str, tuple[int, ...]]) -> Transform:
+    """`tx` on PyTorch's view of mirrored kernels: where an element lies decides how it rounds."""
+
+    def mirror(tree: Any) -> Any:
+        return map_by_path(lambda path, x: jnp.flip(x, flips[path]) if path in flips else x, tree)
+
+    def around(method: Any) -> Any:
+        def call(grads: Any, state: Any, params: Any = None, **per_step: Any) -> tuple[Any, Any]:
+            result, state = method(mirror(grads), state, mirror(params), **per_step)
+            return mirror(result), state
+
+        return call
+
+    return Transform(tx.init, around(tx.update), around(tx.step), tx._keywords)
 
 
 def _frozen() -> Transform:

@@ -6,15 +6,18 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
+from refimpl.arguments import chex_errors
+from refimpl.checkpoint import layers as flax_layers
+from refimpl.checkpoint.layers import Axes, Entry
 from refimpl.checkpoint.tensors import as_numpy, listed, on_device
 from refimpl.optim.settings import is_int_sequence
 
 Path = str | tuple[str | int, ...]
 Paths = Mapping[str, Path | None] | Callable[[str], Path | None]
-Axes = tuple[int, ...]
 Transposes = Mapping[str, Axes | None] | Callable[[str], Axes | None]
 
 _FLAX_NAMES = {
@@ -34,6 +37,7 @@ class Place:
         leaf_shape: The leaf's.
         axes: For each axis of the tensor, the axes of the leaf that it is split into.
         memory_order: The tensor's axes by falling stride, which `channels_last` changes.
+        flips: The leaf's axes that run backwards. The optimizer's state does not.
     """
 
     path: str
@@ -42,6 +46,7 @@ class Place:
     leaf_shape: tuple[int, ...]
     axes: tuple[Axes, ...]
     memory_order: Axes
+    flips: Axes
 
     @property
     def layout(self) -> Axes | None:
@@ -51,18 +56,18 @@ class Place:
 
     def to_leaf(self, name: str, tensor: np.ndarray) -> np.ndarray:
         """The parameter, or one of its state tensors, with the leaf's axes."""
-        if tensor.shape != self.shape:
-            raise ValueError(f"{name} has shape {tensor.shape}, its parameter {self.shape}")
+        with chex_errors(f"{name} does not fit its parameter"):
+            chex.assert_shape(tensor, self.shape)
         axes = sum(self.axes, ())
         split = tensor.reshape([self.leaf_shape[axis] for axis in axes])
         return split.transpose([axes.index(axis) for axis in range(len(axes))])
 
-    def to_tensor(self, name: str, leaf: Any) -> np.ndarray:
+    def to_tensor(self, name: str, leaf: Any, flips: Axes = ()) -> np.ndarray:
         """The inverse, as a copy. Fused kernels need the state's strides to be the parameter's."""
         leaf = as_numpy(name, leaf)
-        if leaf.shape != self.leaf_shape:
-            raise ValueError(f"{name} has shape {leaf.shape}, not {self.leaf_shape}")
-        tensor = leaf.transpose(sum(self.axes, ())).reshape(self.shape)
+        with chex_errors(f"{name} does not fit this run"):
+            chex.assert_shape(leaf, self.leaf_shape)
+        tensor = _flipped(leaf, flips).transpose(sum(self.axes, ())).reshape(self.shape)
         order = self.memory_order
         return tensor.transpose(order).copy().transpose([order.index(x) for x in range(len(order))])
 
@@ -92,6 +97,7 @@ def place(
     like: Any,
     paths: Paths | None,
     transposes: Transposes | None,
+    layers: Any,
 ) -> tuple[dict[str, Place], Any]:
     """The place of each entry that has one, and the parameters.
 
@@ -123,18 +129,24 @@ def place(
     if free:
         raise ValueError(f"the model's state has nothing for {listed(free)} of like")
 
+    tensors = {name: as_numpy(f"the model's {name!r}", model_state[name]) for name in found}
+    entries = _entries(tensors, found, targets, axes, _layers(layers, model_state, found, targets))
     places, leaves, owners = {}, {}, {}
     for name, path in found.items():
-        tensor = as_numpy(f"the model's {name!r}", model_state[name])
-        target = None if targets is None else targets[path]
-        default = None if target is None else _flax_axes(name, path, tensor.ndim, target.ndim)
-        places[name] = _place(name, path, tensor, axes.get(name, default), target)
-        leaf = places[name].to_leaf(name, tensor)
+        tensor, target = tensors[name], None if targets is None else targets[path]
+        order, flips = (
+            (entries[name].axes, entries[name].flips) if entries else (axes.get(name), ())
+        )
+        places[name] = _place(name, path, tensor, order, flips, target)
+        leaf = _flipped(places[name].to_leaf(name, tensor), flips)
         if path not in leaves:
             owners[path], leaves[path] = name, on_device(f"the model's {name!r}", leaf, target)
         elif not _same_bits(np.asarray(leaves[path]), leaf):
             raise ValueError(f"{owners[path]!r} and {name!r} share the path {path!r}, but differ")
-    if like is None:
+    if like is not None:
+        flax_layers.check_biases(model_state, places)
+        flax_layers.check_settled(entries.values())
+    else:
         like = _nested({keys[name]: leaves[path] for path, name in owners.items()})
     return places, map_by_path(lambda path, _: leaves[path], like)
 
@@ -158,13 +170,33 @@ def _target(path: str, targets: Collection[str] | None) -> str:
     return next((candidate for candidate in candidates if candidate in (targets or ())), path)
 
 
-def _flax_axes(name: str, path: str, ndim: int, leaf_ndim: int) -> Axes | None:
-    """A Flax kernel is (*window, in, out), and PyTorch's weight (out, in, *window)."""
-    is_kernel = path.rpartition(".")[2] == "kernel" != name.rpartition(".")[2]
-    return (ndim - 1, ndim - 2, *range(ndim - 2)) if is_kernel and ndim == leaf_ndim > 1 else None
+def _layers(
+    layers: Any, names: Collection[str], found: dict[str, str], targets: Any
+) -> dict[str, Any]:
+    if layers is not None and targets is None:
+        raise TypeError("layers needs like")
+    if not flax_layers.is_model(layers):
+        return _for_each("layers", layers, names)
+    owners = flax_layers.owners(layers, targets)
+    return {name: owners[path] for name, path in found.items()}
 
 
-def _place(name: str, path: str, tensor: np.ndarray, axes: Any, target: Any) -> Place:
+def _entries(
+    tensors: dict[str, np.ndarray], found: dict[str, str], targets: Any, axes: Any, layers: Any
+) -> dict[str, Entry]:
+    entries = {
+        name: Entry(
+            name, tensors[name].shape, path, tuple(targets[path].shape), layers.get(name),
+            name in axes, axes.get(name),
+        )
+        for name, path in found.items()
+        if targets is not None
+    }  # fmt: skip
+    flax_layers.check_kinds([x for x in entries.values() if not flax_layers.is_model(x.layer)])
+    return entries
+
+
+def _place(name: str, path: str, tensor: np.ndarray, axes: Any, flips: Axes, target: Any) -> Place:
     ndim = (tensor if target is None else target).ndim
     if axes is not None and not (is_int_sequence(axes) and sorted(axes) == list(range(ndim))):
         raise ValueError(f"transposes of {name!r} must permute the leaf's {ndim} axes, got {axes}")
@@ -180,11 +212,16 @@ def _place(name: str, path: str, tensor: np.ndarray, axes: Any, target: Any) -> 
         raise ValueError(
             f"{name!r} has shape {tensor.shape}, but {path!r} of like has {leaf_shape}, "
             + ("with no entry in transposes" if axes is None else f"transposed by {order}")
+            + (". If it is a ConvTranspose's, say so in layers" if tensor.ndim > 2 else "")
         )
-    memory_order = list(range(tensor.ndim))
-    if not tensor.flags.c_contiguous:
-        memory_order.sort(key=lambda axis: -abs(tensor.strides[axis]))
-    return Place(path, tensor.shape, tensor.dtype, leaf_shape, split, tuple(memory_order))
+    return Place(path, tensor.shape, tensor.dtype, leaf_shape, split, memory_order(tensor), flips)
+
+
+def memory_order(tensor: np.ndarray) -> Axes:
+    """Its axes by falling stride."""
+    if tensor.flags.c_contiguous:
+        return tuple(range(tensor.ndim))
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -abs(tensor.strides[axis])))
 
 
 def _split(shape: Axes, leaf_shape: Axes, order: Axes) -> tuple[Axes, ...] | None:
@@ -201,6 +238,10 @@ def _split(shape: Axes, leaf_shape: Axes, order: Axes) -> tuple[Axes, ...] | Non
             rest = rest[taken:]
     lengths = tuple(math.prod(leaf_shape[axis] for axis in group) for group in groups)
     return tuple(groups) if lengths == shape and sum(groups, ()) == order else None
+
+
+def _flipped(array: np.ndarray, flips: Axes) -> np.ndarray:
+    return np.flip(array, flips) if flips else array
 
 
 def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import chex
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from refimpl.arguments import chex_errors
 from refimpl.arith.loops import running_count
 from refimpl.checkpoint import fbgemm
 from refimpl.checkpoint.tensors import as_numpy, listed
@@ -62,8 +64,8 @@ def to_torchrec(
             new = table[_slot(name)]
             if _slot(name) == "iter":  # Once for each shard.
                 new = np.full(tuple(old.shape), new, np.int64)
-            if new.shape != tuple(old.shape):
-                raise ValueError(f"{name!r} has shape {new.shape}, but {tuple(old.shape)} in like")
+            with chex_errors(f"{name!r} does not fit like"):
+                chex.assert_shape(new, tuple(old.shape))
             written[key][name] = new
     return dict(zip(tables, weights, strict=True)), {"state": written}, int(slots[0]["iter"])
 

@@ -108,7 +108,7 @@ class Optimizer(nnx.Optimizer):
             isinstance(x, nnx.Variable) for _, x in nnx.to_flat_state(rollback)
         ):
             raise TypeError(
-                "rollback must be nnx.as_pure(nnx.state(...)): variables would change with the model"
+                "rollback must be nnx.as_pure(nnx.state(...)): variables change with the model"
             )
 
     def _pure(self, node: Any, wanted: nnx.filterlib.Filter) -> nnx.State:
@@ -176,7 +176,7 @@ class TrainState(train_state.TrainState):
 
 def _can_stand_for(old: Any, new: Any) -> bool:
     """A field that is static, or that takes a new form, has nothing to go back to."""
-    return jax.tree.structure(old) == jax.tree.structure(new) and all(
+    return len({jax.tree.structure(x) for x in (old, new)}) == 1 and all(
         isinstance(b, jax.Array) and jnp.shape(a) == b.shape
         for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
     )

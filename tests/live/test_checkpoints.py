@@ -1,6 +1,7 @@
 """N steps upstream, M in JAX and K upstream again equal N + M + K upstream, through real files."""
 
 import copy
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +71,9 @@ class FlaxModel(nnx.Module):
         self.conv = nnx.Conv(3, 3, (2, 3), use_bias=False, param_dtype=dtype, rngs=rngs)
 
 
+from_torch = functools.partial(checkpoint.from_torch, layers={"conv.weight": "Conv"})
+
+
 def like(dtype):
     return nnx.state(nnx.eval_shape(lambda: FlaxModel(dtype)), nnx.Param)
 
@@ -98,7 +102,7 @@ def train(model, optimizer, steps, scheduler=None, clip=None, late=()):
 def train_in_jax(run, model, tree):
     params, state, step = run.params, run.state, jax.jit(run.tx.step, donate_argnums=(1, 2))
     for number in IN_JAX:
-        grads = checkpoint.from_torch(gradients(model, number), like=tree).params
+        grads = from_torch(gradients(model, number), like=tree).params
         params, state = step(grads, state, params)
     return params, state
 
@@ -153,7 +157,7 @@ def test_a_dense_run_goes_through_jax_and_back(tmp_path, build, dtype, suffix, l
 
     saved = into_jax(path, [model.state_dict(), optimizer.state_dict()])
     names = None if "param_names" in optimizer.param_groups[0] else list(model.state_dict())
-    run = checkpoint.from_torch(*saved, like=like(dtype), names=names)
+    run = from_torch(*saved, like=like(dtype), names=names)
     untouched = into_torch(path, run.to_torch(run.params, run.state))
     assert_same_dict(untouched[1], optimizer.state_dict())
     params, state = train_in_jax(run, model, like(dtype))
@@ -165,18 +169,21 @@ def test_a_dense_run_goes_through_jax_and_back(tmp_path, build, dtype, suffix, l
     assert_same_dict(optimizer.state_dict(), whole_optimizer.state_dict())
 
 
-def test_the_tail_shows_a_lost_layout():
+@pytest.mark.parametrize("state_has_strides", [True, False])
+def test_the_tail_shows_a_lost_layout(state_has_strides):
     """Or the test above would pass with any layout."""
     model = TorchModel().to(memory_format=torch.channels_last)
     optimizer = sgd(model)
     train(model, optimizer, BEFORE)
     saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
     saved[0] = {name: tensor.contiguous() for name, tensor in saved[0].items()}
-    run = checkpoint.from_torch(*saved, like=like("float32"))
+    if not state_has_strides:
+        saved[1] = jax.tree.map(lambda x: x.contiguous() if torch.is_tensor(x) else x, saved[1])
+    run = from_torch(*saved, like=like("float32"))
     written, _ = run.to_torch(*train_in_jax(run, model, like("float32")))
     train(model, optimizer, IN_JAX)
     assert_same_bits(written["fc.weight"], to_numpy(model.fc.weight))
-    assert (written["conv.weight"] != to_numpy(model.conv.weight)).any()
+    assert (written["conv.weight"] == to_numpy(model.conv.weight)).all() == state_has_strides
 
 
 def test_a_schedule_and_clipping_go_on_at_the_right_step(tmp_path):
@@ -192,7 +199,7 @@ def test_a_schedule_and_clipping_go_on_at_the_right_step(tmp_path):
     train(model, optimizer, BEFORE, one_cycle(optimizer), clip=1.0)
 
     rates, betas = ([*map(refimpl.tabulated, x)] for x in np.transpose(history))
-    run = checkpoint.from_torch(
+    run = from_torch(
         model.state_dict(), optimizer.state_dict(), like=like("float32"),
         learning_rate=rates, b1=betas, clip=1.0,
     )  # fmt: skip
