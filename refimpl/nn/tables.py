@@ -93,12 +93,18 @@ class TableBatchedEmbedding(nnx.Module):
         return nnx.as_pure(self.tables)
 
     def __call__(
-        self, indices: ArrayLike, offsets: ArrayLike, per_sample_weights: ArrayLike | None = None
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike,
+        per_sample_weights: ArrayLike | None = None,
+        **per_step: Any,
     ) -> Array:
-        """`tbe.lookup`. Call it once for each update."""
+        """`tbe.lookup`, with its keywords such as `iteration`. Call it once for each update."""
         if self.weighted != (per_sample_weights is not None):
             raise ValueError("per_sample_weights must be given if, and only if, weighted=True")
-        out = self.tbe.lookup(self.state, indices, offsets, per_sample_weights, self.batch_sizes)
+        out = self.tbe.lookup(
+            self.state, indices, offsets, per_sample_weights, self.batch_sizes, **per_step
+        )
         slots = nnx.as_pure(self.slots)
         is_damaged = jnp.any(jax.lax.stop_gradient(slots["checksum"]) != 0)
         ids.require_not(is_damaged, _DAMAGED)
