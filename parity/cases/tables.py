@@ -81,7 +81,7 @@ _VARIABLE: dict[str, Any] = _MIXED | {"batch_sizes": ((2, 3), (0, 1), (4, 4), (5
 _FIRST_AND_FIFTH = ((0, 1, 2, 3, 4), *[(1, 2, 3, 4, 5)] * 3, (0, 2, 3, 4, 5))
 _LIVE: dict[str, Any] = {"live_only": True}
 _GPU_ONLY = "only FBGEMM's GPU kernels apply it; derived from their source"
-_NO_BF16 = "FBGEMM has no bf16 on the CPU"
+_NO_BF16 = "FBGEMM refuses bf16 tables, and on the CPU a bf16 output"
 
 TABLE_CASES = (
     _rowwise("long", {}, **_LONG),
