@@ -19,6 +19,9 @@ def record(
 ) -> "Recorder":
     """Record a `torch.optim` optimizer or an FBGEMM embedding module, for `parity check`.
 
+    Recording never changes the run, and never ends it. If a step turns out to be beyond the
+    recorder, or the disk fills, it warns once and closes a trace that says why.
+
     Args:
         source: `Adam`, `AdamW`, `SGD`, `Adagrad` or `SplitTableBatchedEmbeddingBagsCodegen`.
         path: A new folder, which is written as the run goes, or a new `.safetensors` file,
@@ -29,7 +32,11 @@ def record(
 
     Returns:
         The recorder. It finishes by itself after the last chosen step or when Python exits;
-        `close()` or a `with` block finishes it earlier.
+        `close()` or a `with` block finishes it earlier. Its `stopped` is the cause of an
+        early end, or `None`.
+
+    Raises:
+        ValueError: If it shows already that `source` cannot be recorded, or if `path` exists.
     """
     import torch
 

@@ -11,6 +11,7 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from parity.cases.data import draw, zipf
 from parity.cases.tables import TableCase
 from parity.oracles.fbgemm_recorder import TableRecorder
+from parity.oracles.recorder import in_full
 
 _OPTIMIZERS = {"table_sgd": "EXACT_SGD", "table_adagrad": "EXACT_ADAGRAD"}
 
@@ -23,7 +24,7 @@ def run(case: TableCase, path: Path) -> None:
     batches = [_batch(case, rng, turn) for turn in range(len(case.lookups or range(case.cycle)))]
     gradients: dict[int, torch.Tensor] = {}
 
-    with TableRecorder(module, path, case.steps, case.full_every):
+    with in_full(TableRecorder(module, path, case.steps, case.full_every)):
         for step in range(case.steps):
             turn = step % len(batches)
             if step in case.evaluations:

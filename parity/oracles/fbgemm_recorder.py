@@ -1,16 +1,17 @@
 """Records FBGEMM's table-batched embedding module."""
 
-import functools
 import inspect
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from parity.errors import InputError
+from parity.oracles.attachment import is_patch, layers, module_of, name_of
 from parity.oracles.recorder import Recorder, Tensors, device_provenance
+from parity.oracles.tracers import unreadable
 from parity.trace.format import Options
-from parity.trace.writer import dtype_name, frozen
+from parity.trace.writer import digest, dtype_name, frozen
 
 _MODULE = "SplitTableBatchedEmbeddingBagsCodegen"
 _SLOTS = ("momentum1", "prev_iter", "row_counter")
@@ -22,15 +23,33 @@ _KERNELS = {
     "EXACT_ROWWISE_ADAGRAD": "rowwise_adagrad",
 }
 _OUTPUT_DTYPES = {0: "float32", 1: "float16", 5: "bfloat16"}
+_TABLE_PRECISIONS = ("FP32", "FP16", "BF16")
 _BOUNDS_MODES = ("fatal", "warning", "ignore", "none")
 
 
+class _Call(NamedTuple):
+    """What a forward call was given. `weights` are digests, if an override might change them."""
+
+    arguments: dict[str, Any]
+    indices: Tensors
+    weights: list[int] | None
+
+
 class _Lookup(NamedTuple):
-    """A forward call that waits for its backward pass. `number` is the step that was next."""
+    """A forward call that waits for its backward pass.
+
+    Attributes:
+        number: The step that was next. If it was not chosen, `output` and `weights` are empty.
+        weights: The digests of the tables that gave the output.
+        zero: The gradient that autograd puts in the place of an undefined one.
+    """
 
     number: int
+    options: Options
     inputs: Tensors
     output: Tensors
+    weights: list[int]
+    zero: torch.Tensor
     scalars: dict[str, float]
     learns_scales: bool
 
@@ -49,17 +68,46 @@ class TableRecorder(Recorder):
             )
         if module.optimizer.name not in _KERNELS:
             raise InputError(f"cannot record {module.optimizer.name}, only {', '.join(_KERNELS)}")
+        if module.weights_precision.name not in _TABLE_PRECISIONS:
+            raise InputError(f"cannot record tables in {module.weights_precision.name}")
+        if module.output_dtype not in _OUTPUT_DTYPES:
+            raise InputError("cannot record an output_dtype other than FP32, FP16 and BF16")
+        if module.lxu_cache_weights.numel():
+            raise InputError(
+                "cannot record tables with a cache (MANAGED_CACHING): their rows are there, in "
+                f"cache_precision {dtype_name(module.lxu_cache_weights)}, and a flush to read "
+                "them could change the run"
+            )
+        if kind := unreadable(module.split_embedding_weights()[0]):
+            raise InputError(f"cannot record a table that is {kind}")
+        is_compiled = any(hasattr(x, "get_compiler_config") for x in layers(module.forward))
+        if is_compiled or module._compiled_call_impl is not None:
+            raise InputError(
+                "cannot record a module under torch.compile, out of the recorder's sight"
+            )
         import fbgemm_gpu
 
         is_adagradw = self._optimizer().get("counter_weight_decay_mode") == "adagradw"
         provenance = {"fbgemm": fbgemm_gpu.__version__} | device_provenance(module.current_device)
         return "adagradw" if is_adagradw else _KERNELS[module.optimizer.name], provenance
 
-    def _attach(self) -> list[RemovableHandle]:
-        return [
-            self._source.register_forward_pre_hook(self._before_forward, with_kwargs=True),
-            self._source.register_forward_hook(self._after_forward),
-        ]
+    def _attach(self) -> None:
+        module = self._source
+        # Not hooks: those of others may change what goes in and out, before or after ours.
+        self._attachment.patch("forward", self._forward)
+        self._prepare_scriptable = getattr(module, "__prepare_scriptable__", lambda: module)
+        self._attachment.patch("__prepare_scriptable__", self._before_scripting)
+        self._own_forward = vars(module)["forward"]
+        # An override may take `*args`, and then the arguments have the names of its base's.
+        forwards = (
+            vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)
+        )
+        self._signature = next(
+            x for x in map(inspect.signature, forwards) if "indices" in x.parameters
+        )
+        self._has_output = False
+        for text in _gpu_caveats(module):
+            self._caveat(text, unverified=True)
 
     def _state(self) -> Tensors:
         module, tensors = self._source, {}
@@ -71,23 +119,68 @@ class TableRecorder(Recorder):
             tensors["max_counter"] = module.max_counter.reshape(())
         return tensors
 
-    def _before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._call = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-        # The bounds check repairs ids in place, and that is part of what is checked.
-        self._indices = frozen({"indices": self._call["indices"]})
+    def _weights(self) -> list[int]:
+        return [digest(table) for table in self._source.split_embedding_weights()]
 
-    def _after_forward(self, module: Any, args: tuple[Any, ...], output: torch.Tensor) -> None:
+    def _before_scripting(self, *_: Any) -> Any:
+        self._finish(
+            "torch.jit.script took the module, which then runs out of the recorder's sight"
+        )
+        self.close()
+        return self._prepare_scriptable()
+
+    def _forward(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not (self._is_eager() and torch.is_grad_enabled()):
+            return forward(*args, **kwargs)
+        call = self._safely(self._before_forward, args, kwargs)
+        output = forward(*args, **kwargs)
+        self._safely(self._after_forward, call, output)
+        return output
+
+    def _override(self) -> str | None:
+        """The name of any code between the recorder and FBGEMM's `forward`."""
+        for layer in layers(self._own_forward):
+            if not (is_patch(layer) or module_of(layer).startswith(("fbgemm_gpu.", "torch."))):
+                return name_of(layer)
+        return None
+
+    def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+        arguments = self._signature.bind(self._source, *args, **kwargs).arguments
+        if kind := unreadable(arguments["indices"]):
+            raise InputError(f"cannot record a lookup whose indices are {kind}")
+        if arguments.get("vbe_output") is not None:
+            raise InputError("cannot record a lookup into a shared vbe_output")
+        if override := self._override():
+            self._caveat(f"{override} overrides forward, and the trace holds all that it did")
+        # The bounds check repairs ids in place, and that is part of what is checked.
+        indices = frozen({"indices": arguments["indices"]})
+        return _Call(arguments, indices, self._weights() if override and self._is_wanted else None)
+
+    def _after_forward(self, call: _Call, output: torch.Tensor) -> None:
+        module, arguments = self._source, call.arguments
+        if kind := unreadable(output):
+            raise InputError(f"cannot record a lookup whose output is {kind}")
         if output.grad_fn is None:
             return
-        call, inputs = self._call, self._indices | {"offsets": module._offsets}
-        if (scales := call.get("per_sample_weights")) is not None:
+        weights = self._weights() if self._is_wanted else []
+        if call.weights not in (None, weights):
+            raise InputError(f"{self._override()} overrides forward, and changes the tables")
+        if not module.training and module.weight_decay_mode.name == "DECOUPLE_GLOBAL":
+            self._caveat("in eval mode FBGEMM skips global weight decay", unverified=True)
+        inputs = call.indices | {"offsets": module._offsets}
+        if (scales := arguments.get("per_sample_weights")) is not None:
             inputs["per_sample_weights"] = scales.float()
-        if (sizes := call.get("batch_size_per_feature_per_rank")) is not None:
+        if (sizes := arguments.get("batch_size_per_feature_per_rank")) is not None:
             inputs["batch_sizes"] = torch.tensor(sizes)
         lookup = _Lookup(
             self._number,
+            self._options(),
             frozen(inputs),
-            frozen({"output": output}),
+            frozen({"output": output}) if self._is_wanted else {},
+            weights,
+            torch.zeros((), dtype=output.dtype).expand(output.shape),
             {
                 "iteration": float(module.iter_cpu),
                 "eps": module.optimizer_args.eps,
@@ -95,21 +188,38 @@ class TableRecorder(Recorder):
             },
             scales is not None
             and scales.requires_grad
-            and call.get("feature_requires_grad") is None,
+            and arguments.get("feature_requires_grad") is None,
         )
-        output.grad_fn.register_prehook(functools.partial(self._before_backward, lookup))
-        output.grad_fn.register_hook(functools.partial(self._after_backward, lookup))
+        output.grad_fn.register_prehook(self._node_hook(self._before_backward, lookup))
+        output.grad_fn.register_hook(self._node_hook(self._after_backward, lookup))
 
-    def _before_backward(self, lookup: _Lookup, grads: tuple[torch.Tensor, ...]) -> None:
+    def _node_hook(self, work: Callable[..., None], lookup: _Lookup) -> Callable[..., None]:
+        def hook(*grads: Any) -> None:
+            if self._is_eager():
+                self._safely(work, lookup, *grads)
+
+        return hook
+
+    def _before_backward(self, lookup: _Lookup, _: Any) -> None:
+        self._pending = None
         if self._is_wanted:
             # The kernel reads its learning rate from a tensor, so only now.
             scalars = lookup.scalars | {"learning_rate": self._source.get_learning_rate()}
-            self._begin(self._options(), scalars, lookup.inputs | {"grad_out": grads[0]})
+            self._begin(lookup.options, scalars, lookup.inputs)
+            # After another step or an edit, the output is from weights that are gone.
+            self._has_output = lookup.number == self._number and lookup.weights == [
+                self._found[f"{table}/weights"] for table in range(len(lookup.weights))
+            ]
 
-    def _after_backward(self, lookup: _Lookup, grads: tuple[Any, ...], _: Any) -> None:
-        # If another step came in between, the output is from weights that are gone.
-        results = dict(lookup.output) if lookup.number == self._number else {}
-        if lookup.learns_scales:
+    def _after_backward(
+        self, lookup: _Lookup, grads: tuple[Any, ...], given: tuple[torch.Tensor | None, ...]
+    ) -> None:
+        results = dict(lookup.output) if self._has_output else {}
+        if self._pending:
+            # Only now is it known what the kernel got from the last of the hooks.
+            grad_out = lookup.zero if given[0] is None else given[0]
+            self._pending[1].inputs |= frozen({"grad_out": grad_out})
+        if self._pending and lookup.learns_scales:
             shape = lookup.inputs["per_sample_weights"].shape
             (results["per_sample_grad"],) = (g for g in grads if g is not None and g.shape == shape)
         self._end(results)
@@ -155,3 +265,14 @@ class TableRecorder(Recorder):
         elif mode == "decouple_global":
             options |= {"start_iter": module.gwd_start_iter, "lower_bound": module.gwd_lower_bound}
         return options
+
+
+def _gpu_caveats(module: Any) -> Iterator[str]:
+    """What only FBGEMM's GPU kernels do, and refimpl cannot repeat."""
+    if module.current_device.type == "cpu":
+        return
+    dtype = module.split_embedding_weights()[0].dtype
+    if module.stochastic_rounding and dtype != torch.float32:
+        yield "stochastic_rounding takes the GPU's own random bits, which refimpl does not have"
+    if (cache := module.lxu_cache_weights).dtype != dtype:
+        yield f"cache_precision {dtype_name(cache)} is not the tables', and selects other kernels"

@@ -2,27 +2,35 @@
 
 import abc
 import atexit
+import contextlib
+import multiprocessing.util
 import operator
 import os
 import platform
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from parity.builds import match_of
 from parity.errors import InputError
+from parity.oracles.attachment import Attachment
+from parity.oracles.tracers import eager_test, is_capturing, unobserved
 from parity.trace.format import Options, Step
 from parity.trace.writer import TraceWriter, digest, frozen
 
 Tensors = dict[str, torch.Tensor]
+T = TypeVar("T")
 
 
 class Recorder(abc.ABC):
-    """Hooks into a running kernel and writes its trace. See `parity.record`."""
+    """Watches a running kernel and writes its trace. See `parity.record`.
+
+    Attributes:
+        stopped: Why the recording ended early, or `None`.
+    """
 
     # Outputs that upstream changes between steps, so that a change there is no outside edit.
     _self_changing: frozenset[str] = frozenset()
@@ -34,35 +42,33 @@ class Recorder(abc.ABC):
         steps: int | Iterable[int] | None,
         full_every: int,
     ) -> None:
-        if full_every < 1:
+        if operator.index(full_every) < 1:
             raise InputError(f"full_every must be at least 1, got {full_every}")
         self._source, self._full_every = source, full_every
         self._chosen = _chosen_steps(steps)
-        self._final = None if self._chosen is None else max(self._chosen)
-        kernel, origin = self._identify()
-        self._writer = TraceWriter(Path(path).absolute(), kernel, provenance() | origin)
-        self._number = 0
+        self._final = None if self._chosen is None else _ends(self._chosen)[1]
+        with unobserved():
+            kernel, origin = self._identify()
+        self._path = Path(path).absolute()
+        self._writer = TraceWriter(self._path, kernel, provenance() | origin)
+        self.stopped: str | None = None
+        self._number, self._process, self._is_open = 0, os.getpid(), True
         self._pending: tuple[Options, Step[torch.Tensor]] | None = None
+        # The digests of the state that the last step left, and that the present one found.
         self._left: dict[str, int] = {}
-        self._is_open = True
-        self._hooks = self._attach()
+        self._found: dict[str, int] = {}
+        # The patches then stay, idle, until `close`: Dynamo is about to build guards on them.
+        self._is_eager = eager_test(self._finish)
+        self._attachment = Attachment(source)
+        self._attach()
         atexit.register(self.close)
+        # A multiprocessing worker ends without running atexit's handlers.
+        self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
     def close(self) -> None:
         """Detach, and finish the trace."""
-        if not self._is_open:
-            return
-        atexit.unregister(self.close)
-        self._is_open = False
-        while self._hooks:
-            self._hooks.pop().remove()
-        last = self._writer.last_step
-        if last and not last.after and self._digests(state := self._state()) == self._left:
-            last.after = frozen(state)
-        self._writer.close()
-        if last is None or self._final not in (None, last.number):
-            message = f"the recording ended after {self._number} steps, short of those chosen"
-            warnings.warn(message if last else "the recording ended without a step", stacklevel=2)
+        self._finish(None)
+        self._attachment.remove()
 
     def __enter__(self) -> Self:
         return self
@@ -75,8 +81,8 @@ class Recorder(abc.ABC):
         """The kernel's name and further provenance. Refuses what cannot be replayed."""
 
     @abc.abstractmethod
-    def _attach(self) -> list[RemovableHandle]:
-        """Install hooks that call `_begin` and `_end` around each step. Returns those to remove."""
+    def _attach(self) -> None:
+        """Arrange for `_begin` and `_end` to be called around each step, through `_safely`."""
 
     @abc.abstractmethod
     def _state(self) -> Tensors:
@@ -86,30 +92,111 @@ class Recorder(abc.ABC):
     def _is_wanted(self) -> bool:
         return self._is_open and (self._chosen is None or self._number in self._chosen)
 
+    def _safely(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Do `work` in the midst of the user's run. An error ends only the recording."""
+        if not self._is_open:
+            return None
+        if os.getpid() != self._process:
+            self.close()
+            self.stopped = "this process is a fork of the one that records"
+            _warn(f"parity does not record these steps to {self._path}: {self.stopped}")
+            return None
+        try:
+            with unobserved():
+                return work(*args)
+        except Exception as error:
+            self._finish(_described(error))
+            self.close()
+            return None
+
     def _begin(self, options: Options, scalars: dict[str, float], inputs: Tensors) -> None:
         state = self._state()
-        before = {} if self._digests(state) == self._left else frozen(state)
+        self._found = self._digests(state)
+        before = {} if self._found == self._left else frozen(state)
         self._pending = options, Step(self._number, scalars, frozen(inputs), before, {}, {})
 
     def _end(self, results: Tensors | None = None) -> None:
         """`results` are outputs that are not state."""
-        number, self._number = self._number, self._number + 1
-        if self._pending is None:
-            return
-        (options, step), self._pending = self._pending, None
-        state = self._state()
-        outputs = state | (results or {})
-        step.digests = {name: digest(tensor) for name, tensor in outputs.items()}
-        self._left = {name: step.digests[name] for name in state.keys() - self._self_changing}
-        is_first = self._writer.last_step is None
-        if is_first or not self._is_wanted or (number + 1) % self._full_every == 0:
-            step.after = frozen(outputs)
-        self._writer.append(options, step)
+        number, pending, self._pending = self._number, self._pending, None
+        if pending:
+            options, step = pending
+            state = self._state()
+            outputs = state | (results or {})
+            step.digests = {name: digest(tensor) for name, tensor in outputs.items()}
+            is_first = self._writer.last_step is None
+            ends_a_stretch = self._chosen is not None and number + 1 not in self._chosen
+            if is_first or ends_a_stretch or (number + 1) % self._full_every == 0:
+                step.after = frozen(outputs)
+            self._writer.append(options, step)
+            self._left = {name: step.digests[name] for name in state.keys() - self._self_changing}
+        self._number += 1
         if number == self._final:
             self.close()
 
+    def _caveat(self, text: str, *, unverified: bool = False) -> None:
+        self._writer.caveat(self._number, text, unverified=unverified)
+
     def _digests(self, state: Tensors) -> dict[str, int]:
         return {name: digest(state[name]) for name in state.keys() - self._self_changing}
+
+    def _finish(self, cause: str | None) -> None:
+        """Close the trace, with the `cause` of an early end. Raises nothing, and warns once."""
+        if not self._is_open:
+            return
+        self._is_open, self._pending = False, None
+        atexit.unregister(self.close)
+        self._finalizer.cancel()
+        if os.getpid() != self._process:
+            return
+        last = self._writer.last_step
+        reason = cause and f"at step {self._number}, {cause}"
+        with unobserved():
+            # The last outputs in full only help to locate a mismatch, and may be out of reach.
+            with contextlib.suppress(Exception):
+                if last and not last.after and not is_capturing():
+                    state = self._state()
+                    last.after = frozen(state) if self._digests(state) == self._left else {}
+            try:
+                self.stopped = self._writer.close(reason)
+            except Exception as error:
+                self.stopped = f"the trace could not be finished: {_described(error)}"
+        if self.stopped:
+            _warn(f"parity stopped recording to {self._path}, and the run goes on: {self.stopped}")
+        elif last is None:
+            _warn(f"the recording to {self._path} ended without a step")
+        elif self._final not in (None, last.number):
+            _warn(
+                f"the recording to {self._path} ended after {self._number} steps, "
+                "short of those chosen"
+            )
+
+
+@contextlib.contextmanager
+def in_full(recorder: Recorder) -> Iterator[None]:
+    """For an oracle, whose run exists only to be recorded: there, an early end is an error."""
+    with recorder:
+        yield
+    if recorder.stopped:
+        raise RuntimeError(f"the recording stopped: {recorder.stopped}")
+
+
+def _described(error: Exception) -> str:
+    text = str(error).partition("\n")[0][:500]
+    return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}"
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(message, stacklevel=3)
+    except UserWarning as warning:
+        # Under `-W error`, the warning itself would end the run.
+        warnings.showwarning(warning, UserWarning, __file__, 0)
+
+
+def _ends(steps: range | frozenset[int]) -> tuple[int, int]:
+    """The least and the greatest, without a walk through a range."""
+    candidates = (steps[0], steps[-1]) if isinstance(steps, range) else steps
+    return min(candidates), max(candidates)
 
 
 def _chosen_steps(steps: int | Iterable[int] | None) -> range | frozenset[int] | None:
@@ -118,7 +205,7 @@ def _chosen_steps(steps: int | Iterable[int] | None) -> range | frozenset[int] |
     if not isinstance(steps, Iterable):
         steps = range(steps)
     chosen = steps if isinstance(steps, range) else frozenset(map(operator.index, steps))
-    if not chosen or min(chosen) < 0:
+    if not chosen or _ends(chosen)[0] < 0:
         raise InputError("steps must choose at least one step, counting from 0")
     return chosen
 

@@ -9,6 +9,7 @@ import torch
 
 from parity.cases.data import draw
 from parity.cases.dense import DenseCase
+from parity.oracles.recorder import in_full
 from parity.oracles.torch_recorder import OptimizerRecorder
 
 _CLASSES = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "adagrad": "Adagrad"}
@@ -33,7 +34,7 @@ def run(case: DenseCase, path: Path) -> None:
             optimizer, **case.scheduler[1]
         )
 
-    with _modes(case), OptimizerRecorder(optimizer, path, case.steps, case.full_every):
+    with _modes(case), in_full(OptimizerRecorder(optimizer, path, case.steps, case.full_every)):
         for step in range(case.steps):
             silent = case.silent_from is not None and step >= case.silent_from
             for param, grad in zip(params, gradients[step % case.cycle], strict=True):

@@ -1,16 +1,18 @@
 """Records a `torch.optim` optimizer."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from parity.builds import match_of
 from parity.errors import InputError
-from parity.oracles.recorder import Recorder, Tensors, device_provenance, provenance
+from parity.oracles import optimizer_limits as limits
+from parity.oracles.recorder import Recorder, Tensors, device_provenance
 from parity.oracles.roots import root_errors
-from parity.trace.writer import dtype_name
+from parity.oracles.step_calls import StepCalls, refuse_compiled
+from parity.trace.format import Options
+from parity.trace.writer import dtype_name, frozen
 
 # AdamW derives from Adam, so it comes first.
 _KERNELS = {
@@ -20,7 +22,7 @@ _KERNELS = {
     torch.optim.Adagrad: "adagrad",
 }
 _FLAGS = ("amsgrad", "maximize", "nesterov", "decoupled_weight_decay")
-_SCALARS = ("lr", "eps", "weight_decay", "momentum", "dampening", "lr_decay")
+_SLOTS = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
 # Schedulers leave keys of their own in a group, so each kernel names what it reads.
 _READS = {
     "adam": ("eps", "amsgrad", "decoupled_weight_decay"),
@@ -41,49 +43,65 @@ class OptimizerRecorder(Recorder):
                 "Adam, AdamW, SGD and Adagrad"
             )
         self._kernel = kernels[0]
-        for group in self._source.param_groups:
-            _implementation(group)
-        devices = {param.device.type: param.device for _, _, param in self._parameters()}
-        if len(devices) != 1:
-            raise InputError(f"the parameters must be on one kind of device, not {sorted(devices)}")
-        return self._kernel, device_provenance(*devices.values())
+        refuse_compiled(self._source)
+        self._device = self._only_device()
+        self._settings()
+        return self._kernel, device_provenance(self._device)
 
-    def _attach(self) -> list[RemovableHandle]:
-        self._source.register_step_pre_hook(self._before_step)
-        self._source.register_step_post_hook(lambda *_: self._end())
-        # They stay, idle: the recorder closes within a hook, while PyTorch iterates over them.
-        return []
+    def _attach(self) -> None:
+        self._is_overridden = False
+        if type(self._source) not in _KERNELS:
+            self._caveat(f"{type(self._source).__name__} is a subclass of PyTorch's optimizer")
+        StepCalls(
+            self._source,
+            self._attachment,
+            is_eager=self._is_eager,
+            safely=self._safely,
+            start=self._start,
+            after_closure=self._after_closure,
+            end=self._end,
+        )
 
     def _state(self) -> Tensors:
-        tensors: Tensors = {}
-        for _, name, param in self._parameters():
-            state = {"param": param} | self._source.state.get(param, {})
-            tensors |= {f"{name}/{key}": x for key, x in state.items() if x is not None}
-        return tensors
+        return {
+            f"{name}/{key}": tensor
+            for _, name, param in self._parameters()
+            for key, tensor in self._tensors_of(param).items()
+        }
 
-    def _before_step(
-        self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    def _tensors_of(self, param: torch.Tensor) -> Tensors:
+        """Itself and PyTorch's state. What other code keeps there is none of the kernel's."""
+        state = self._source.state.get(param, {})
+        tensors = {key: x for key, x in state.items() if key in _SLOTS and x is not None}
+        if "step" in tensors:
+            # Its type follows `torch.set_default_dtype`.
+            tensors["step"] = torch.as_tensor(tensors["step"]).float()
+        return {"param": param} | tensors
+
+    def _start(self, override: str | None, has_closure: bool) -> None:
+        self._pending, self._is_overridden = None, override is not None
         if not self._is_wanted:
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._capture()
-            return None
+            return
+        if override:
+            self._caveat(f"{override} overrides the step, and the trace holds all that it did")
+        if override or not has_closure:
+            self._begin(*self._settings(), self._inputs())
 
-        def closure_then_capture() -> Any:
-            loss = closure()
-            self._capture()
-            return loss
+    def _after_closure(self) -> None:
+        if not self._is_wanted:
+            return
+        if self._is_overridden and self._pending:
+            # The weights stay as the call found them, in case the override has changed them since.
+            self._pending[1].inputs = frozen(self._inputs())
+        else:
+            self._begin(*self._settings(), self._inputs())
 
-        return args[:1], kwargs | {"closure": closure_then_capture}
-
-    def _capture(self) -> None:
+    def _settings(self) -> tuple[Options, dict[str, float]]:
         reads = ("lr", "weight_decay", "maximize", *_READS[self._kernel])
         groups: list[dict[str, Any]] = []
         scalars: dict[str, float] = {}
         for index, group in enumerate(self._source.param_groups):
-            values = {key: group[key] for key in _SCALARS if key in reads}
+            values = {key: group[key] for key in limits.SCALARS if key in reads}
             if "amsgrad" in reads:
                 values["beta1"], values["beta2"] = group["betas"]
             if self._kernel == "adagrad":
@@ -91,19 +109,43 @@ class OptimizerRecorder(Recorder):
                 values[key] = self._source.defaults[key]
             scalars |= {f"{index}/{key}": float(value) for key, value in values.items()}
             flags = {key: bool(group[key]) for key in _FLAGS if key in reads}
-            groups.append(flags | _implementation(group) | {"params": {}})
-
-        inputs = {}
+            groups.append(flags | limits.implementation(group) | {"params": {}})
+        for name, value in scalars.items():
+            if math.isnan(value):
+                raise InputError(f"cannot record the hyperparameter {name}, which is NaN")
         for index, name, param in self._parameters():
             groups[index]["params"][name] = {"dtype": dtype_name(param), "layout": _layout(param)}
+        return {"groups": groups}, scalars
+
+    def _inputs(self) -> Tensors:
+        if (device := self._only_device()).type != self._device.type:
+            raise InputError(f"the parameters moved from {self._device.type} to {device.type}")
+        operands: list[dict[str, Tensors]] = [{} for _ in self._source.param_groups]
+        for index, name, param in self._parameters():
             if param.grad is not None:
-                inputs[f"{name}/grad"] = param.grad
+                operands[index][name] = self._tensors_of(param) | {"grad": param.grad}
+        for group, own in zip(self._source.param_groups, operands, strict=True):
+            for text, is_unverified in limits.caveats(group, own):
+                self._caveat(text, unverified=is_unverified)
+        stepped = {name: tensors for own in operands for name, tensors in own.items()}
+        if shared := limits.sharing({name: x["param"] for name, x in stepped.items()}):
+            self._caveat(shared)
+        inputs = {f"{name}/grad": tensors["grad"] for name, tensors in stepped.items()}
         for name in ("grad_scale", "found_inf"):
             if (value := getattr(self._source, name, None)) is not None:
                 inputs[name] = value
-        self._begin({"groups": groups}, scalars, inputs)
+        return inputs
 
-    def _parameters(self) -> Iterator[tuple[int, str, torch.Tensor]]:
+    def _only_device(self) -> torch.device:
+        devices = {param.device.type: param.device for _, _, param in self._parameters()}
+        if not devices:
+            refusals = (limits.refusal(name, param) for _, name, param in self._named())
+            raise InputError(next(refusals, "the optimizer has no parameters"))
+        if len(devices) > 1:
+            raise InputError(f"the parameters must be on one kind of device, not {sorted(devices)}")
+        return next(iter(devices.values()))
+
+    def _named(self) -> Iterator[tuple[int, str, torch.Tensor]]:
         """Group, name and tensor. The name is the one given to the optimizer, or a number."""
         taken: set[str] = set()
         for index, group in enumerate(self._source.param_groups):
@@ -112,8 +154,15 @@ class OptimizerRecorder(Recorder):
                 while name in taken:
                     name += "'"
                 taken.add(name)
-                if param.is_floating_point() or param.grad is not None:
-                    yield index, name, param
+                yield index, name, param
+
+    def _parameters(self) -> Iterator[tuple[int, str, torch.Tensor]]:
+        """Those to record. One that cannot be is an error, unless it is frozen."""
+        for index, name, param in self._named():
+            if (refusal := limits.refusal(name, param)) is None:
+                yield index, name, param
+            elif param.requires_grad or param.grad is not None:
+                raise InputError(refusal)
 
     def _end(self, results: Tensors | None = None) -> None:
         if self._pending:
@@ -125,37 +174,6 @@ class OptimizerRecorder(Recorder):
                     if (errors := root_errors(state, bool(group.get("amsgrad")))) is not None:
                         inputs[f"{name}/root_error"] = errors
         super()._end(results)
-
-
-def _implementation(group: dict[str, Any]) -> dict[str, Any]:
-    """The options of a group that is not fused. Refuses the arithmetic that refimpl lacks."""
-    if group.get("fused") or not group["params"]:
-        return {}
-    match = match_of(provenance() | device_provenance(group["params"][0].device))
-    on_cpu = match == "cpu"
-    # Saying fused=False also turns a GPU's default, foreach, off.
-    is_default = group.get("foreach") is None and group.get("fused") is None
-    foreach = not on_cpu if is_default else bool(group.get("foreach"))
-    others = [group[key] for key in _SCALARS[1:] if key in group] + [*group.get("betas", ())]
-    lacks = {
-        "capturable=True": group.get("capturable"),
-        "differentiable=True": group.get("differentiable"),
-        "complex parameters": any(param.is_complex() for param in group["params"]),
-        "sparse gradients": any(p.grad is not None and p.grad.is_sparse for p in group["params"]),
-        "a tensor for a hyperparameter other than lr": any(map(torch.is_tensor, others)),
-        "a tensor lr on a GPU": not on_cpu and torch.is_tensor(group["lr"]),
-        "the for-loop on a GPU": not (on_cpu or foreach),
-        "the GPU kernels of torch 2.10": match == "cuda-2.10",
-    }
-    for feature, is_used in lacks.items():
-        if is_used:
-            raise InputError(f"refimpl does not reproduce an unfused optimizer with {feature}")
-    return {
-        "fused": False,
-        "foreach": foreach,
-        "threads": torch.get_num_threads() if on_cpu else 1,
-        "tensor_lr": str(getattr(group["lr"], "dtype", "")).endswith("float32"),
-    }
 
 
 def _layout(param: torch.Tensor) -> list[int] | None:

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -189,3 +190,10 @@ def test_a_short_or_empty_recording_does_not_pass_silently(tmp_path, model, caps
             recorder.close()
     assert main(["check", str(tmp_path)]) == 2
     assert "empty: the recording has no steps" in capsys.readouterr().err
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/recording.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```python\n")[1].split("```")[0], {})
+    assert_exact(tmp_path / "my-trace", range(10, 30))

@@ -106,10 +106,3 @@ def test_what_is_not_reproduced_is_refused(tmp_path):
         with pytest.raises(InputError, match=message):
             parity.record(torch.optim.Adam(params, **options), tmp_path / "t")
     assert not list(tmp_path.iterdir())
-    optimizer = torch.optim.SGD([weight])
-    recorder = parity.record(optimizer, tmp_path / "t")
-    weight.grad = torch.ones(3, 2).to_sparse()
-    with pytest.raises(InputError, match="sparse gradients"):
-        optimizer.step()
-    with pytest.warns(UserWarning, match="without a step"):
-        recorder.close()
