@@ -19,13 +19,12 @@ from refimpl.embedding.tables.bounds import Lookups
 from refimpl.embedding.tables.config import Config, TableState, bag_sizes, reciprocal
 from refimpl.optim import warps
 from refimpl.optim.rowwise import global_decay
-from refimpl.optim.rule import Doubles
 
 
 class GlobalDecay(NamedTuple):
     """The step whose global decay a lookup applies."""
 
-    hyperparameters: Doubles
+    hyperparameters: dict[str, Any]
     iteration: Array
 
 

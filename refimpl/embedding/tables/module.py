@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import chex
 import jax
@@ -28,6 +28,7 @@ from refimpl.embedding.tables.layout import Batch
 from refimpl.embedding.tables.rules import for_tables
 from refimpl.optim.fbgemm import warn_of_ignored_decay
 from refimpl.optim.hyper import Hyperparameter
+from refimpl.optim.rows import RowRule
 from refimpl.optim.rule import Slots
 from refimpl.optim.sgd import sgd
 from refimpl.optim.transform import Transform
@@ -224,7 +225,7 @@ class TableBatchedEmbedding:
             raise TypeError(
                 f"{method} got {unknown[0]}=; its optimizer has {', '.join(sorted(known))}"
             )
-        warn_of_ignored_decay(self._optimizer.rule, given.get("weight_decay", 0))
+        warn_of_ignored_decay(cast(RowRule, self._optimizer.rule), given.get("weight_decay", 0))
 
     def _fresh_slots(self, blocks: tuple[Array, ...]) -> tuple[tuple[Slots, ...], Slots]:
         fresh = self._optimizer.fresh_slots(blocks)
