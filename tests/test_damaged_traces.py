@@ -114,7 +114,7 @@ def assert_excuses_only_its_own_bits(source, defect, tmp_path):
     for count, name in enumerate(whole.tensors):
         step = next(step for step in reversed(steps) if name in step.after)
         size = step.after[name].size
-        # torch 2.13 reads garbage into a half-precision buffer's blocks, but never into its first.
+        # torch 2.13 reads garbage into a half-precision buffer, but not into its first 8 in a step.
         is_garbled = name in whole.skipped and defect == "sgd-skips-half-blocks"
         index = generator(defect, name).integers(8 if is_garbled else size)
         target = tmp_path / f"{count}.safetensors"

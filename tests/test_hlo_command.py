@@ -23,6 +23,9 @@ def naive(a, b):
 def careful(a, b):
     return a + b
 
+def forgetful(a, b):
+    a * b + a
+
 def broken(a):
     raise RuntimeError("no\\x1b[2J good\\nat all")
 """
@@ -107,6 +110,7 @@ def test_a_program_that_fails_does_not_pass_for_clean(run):
         (["yours.py:f"], "yours.py: no such file"),
         (["no_such_module:f"], "cannot be imported (ModuleNotFoundError"),
         (["exits.py:f"], "cannot be imported (SystemExit"),
+        (["mine.py:forgetful", *PAIR, "--audit"], "nothing to audit"),
         (["mine.py:absent"], "has no function 'absent'"),
         (["mine.py:naive", "--arg", "f32[3]"], "missing 1 required"),
         (["mine.py:naive", "--arg", "f32[-1]"], "is no shape"),

@@ -184,6 +184,14 @@ def test_flushing_is_told_apart_where_it_shows(tmp_path, subnormals):
     assert values(trial.finding(), "refimpl.sgd", "subnormals") == {subnormals}
 
 
+def test_what_a_fit_takes_from_the_trace_is_named():
+    steps = Recording(open_trace(golden("torch/sgd-float32-first-overflows")))
+    trial = Trial("", [steps])
+    kernels.search(trial, steps.parts, kernels.Kernel("sgd", {}, {"match": "cpu"}))
+    assert {x.options["defect"] for x in trial.fits} == {"sgd-uninitialised-momentum"}
+    assert "uninitialised memory was taken from the trace: 0/momentum_buffer" in trial.notes
+
+
 def test_a_bags_defect_and_device_are_named():
     (found,) = identify(golden("cuda/embedding_bag-float32-short-sum"))
     assert values(found, "refimpl.embedding_bag", "match") == {"cuda", "rocm"}

@@ -36,11 +36,13 @@ class Partial:
         unknown: Marks those elements.
         is_recorded: Whether the trace holds this output in full, and `values` has taken those
             elements from it. Otherwise they are a guess, and so is all that follows from them.
+        is_input: Whether the kernel has not written it at all, and will start from it.
     """
 
     values: np.ndarray
     unknown: np.ndarray
     is_recorded: bool
+    is_input: bool = False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype, copy=copy)

@@ -81,7 +81,9 @@ def _adopting_fresh_buffers(build: Builder, part: Part) -> StepFunction:
         for key, buffer in step.after.items():
             counter = key.removesuffix("momentum_buffer") + "step"
             if key.endswith("/momentum_buffer") and new[counter] == 0:
-                garbage = Partial(buffer, np.ones(buffer.shape, bool), is_recorded=True)
+                garbage = Partial(
+                    buffer, np.ones(buffer.shape, bool), is_recorded=True, is_input=True
+                )
                 new |= {key: garbage, counter: np.float32(1)}
         return new
 

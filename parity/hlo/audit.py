@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import jax
+
 from parity.errors import InputError
 from parity.hlo import rules
 from parity.hlo.exemptions import excuse
@@ -18,6 +20,9 @@ def audit(module: Module) -> list[Finding]:
 
     Findings that were cleared are among them.
     """
+    # JAX drops what no result depends on, and an empty program would be clean.
+    if not any(result.size for result in jax.tree.leaves(module.lowered.out_info)):
+        raise InputError("the function returns no array element, so there is nothing to audit")
     try:
         source = Graph(module.unoptimized)
         compiled = None if module.optimized is None else Graph(module.optimized)

@@ -42,9 +42,12 @@ def search(trial: Trial, parts: list[Part], kernel: Kernel) -> None:
         if any(fewer <= set(defects) for fewer in enough):
             continue
         make = functools.partial(_candidate, kernel, defects)
+        reads_garbage = any(defect.reads_garbage for defect in defects)
         if trial.run_both_ways(make):
             enough.append(set(defects))
-        elif any(x.reads_garbage for x in defects) and (unknown := _unknown(make("keep"), trial)):
+            if reads_garbage and (taken := _unknown(make("keep"), trial)):
+                trial.note(f"uninitialised memory was taken from the trace: {', '.join(taken)}")
+        elif reads_garbage and (unknown := _unknown(make("keep"), trial)):
             trial.note(
                 f"with {defects[0].name}, refimpl.{kernel.implementation} gives every bit but "
                 f"those of {', '.join(unknown)} that come from uninitialised memory or a race"

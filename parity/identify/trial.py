@@ -98,7 +98,8 @@ def measure(candidate: Candidate, steps: Steps) -> Miss | None:
     for count, (step, tensors) in enumerate(replayed(candidate.build, steps), 1):
         for name, digest in step.digests.items():
             ours = np.asarray(tensors.get(name, ()))
-            is_wrong = isinstance(tensors.get(name), Partial) or compare.digest(ours) != digest
+            is_unknown = isinstance(tensors.get(name), Partial) and not tensors[name].is_input
+            is_wrong = is_unknown or compare.digest(ours) != digest
             if (theirs := step.after.get(name)) is not None:
                 elements += theirs.size
                 if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
