@@ -1,4 +1,4 @@
-"""For the API reference: two habits of our docstrings, in the form that Griffe parses."""
+"""For the API reference: the habits of our docstrings, in the form that Griffe parses."""
 
 import re
 from typing import Any
@@ -9,11 +9,12 @@ _SHARED_ENTRY = re.compile(r"^    (\w+(?:, \w+)+)(:.*(?:\n {5,}.*)*)", re.MULTIL
 
 
 class Normalise(griffe.Extension):
-    """`Example:` holds doctests, and `a, b: text` describes two arguments at once."""
+    """`Example:` holds doctests, `::` opens a formula, and `a, b: text` covers two arguments."""
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring:
             text = re.sub(r"^Example:$", "Examples:", obj.docstring.value, flags=re.MULTILINE)
+            text = text.replace("::\n", ":\n")
             obj.docstring.value = _SHARED_ENTRY.sub(_one_entry_each, text)
 
 
