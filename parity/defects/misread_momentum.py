@@ -52,13 +52,24 @@ def misread_momentum(
         if not is_first:
             unknown[blocks] = _reads_garbage(unknown, part.provenance.get("threads"))[blocks]
 
-    new, unknown = shaped(values), shaped(unknown)
-    # The guess is that such memory holds zeros, and that no thread was ahead. It is often right.
-    if not unknown.any() or compare.digest(new) == step.digests[key]:
-        return new
-    if key in step.after:
-        return Partial(np.where(unknown, step.after[key], new), unknown, is_recorded=True)
-    return Partial(new, unknown, is_recorded=False)
+    return _as_far_as_known(shaped(values), shaped(unknown), step.digests[key], step.after.get(key))
+
+
+def _as_far_as_known(
+    guess: np.ndarray, unknown: np.ndarray, digest: int, recorded: np.ndarray | None
+) -> np.ndarray | Partial:
+    """The guess is that memory past the end holds zeros, and that no thread was ahead."""
+    is_right = compare.digest(guess) == digest
+    if not (is_right or unknown.any()):
+        return guess
+    unknown = unknown & (not is_right)
+    # A digest hides a NaN's own bits, which the next step reads as part of a number.
+    nans = compare.is_nan(guess)
+    if recorded is None:
+        unknown = unknown | nans
+    else:
+        guess = np.where(unknown | (nans & compare.is_nan(recorded)), recorded, guess)
+    return Partial(guess, unknown, recorded is not None) if unknown.any() else guess
 
 
 def _formula(

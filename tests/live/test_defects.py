@@ -51,6 +51,20 @@ def record_sgd(path, params):
 
 
 @before_the_fixes
+@pytest.mark.parametrize("full_every", [1, 10])
+def test_the_bits_of_a_nan_are_misread_too(tmp_path, full_every):
+    param, path = to_torch(random(0, 47, "float16")), tmp_path / "whole.safetensors"
+    optimizer = torch.optim.SGD([param], lr=0.1, momentum=0.9, maximize=True, fused=True)
+    parity.record(optimizer, path, steps=4, full_every=full_every)
+    for seed in range(4):
+        param.grad = to_torch(random(seed, 47, "float16"))
+        param.grad[seed::5] = torch.nan * (-1) ** seed
+        optimizer.step()
+    result = check(path)
+    assert (result.verdict, bool(result.skipped)) == (Verdict.DEFECT, full_every > 1)
+
+
+@before_the_fixes
 def test_half_blocks_excuse_no_other_momentum(tmp_path):
     params = [to_torch(random(0, 47, dtype)) for dtype in ("bfloat16", "float32")]
     record_sgd(whole := tmp_path / "whole.safetensors", params)
