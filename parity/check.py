@@ -27,7 +27,7 @@ _OTHER_DOT = (
 
 class _Failure(NamedTuple):
     mismatch: Mismatch
-    defects: Sequence[Defect] = ()
+    defects: tuple[Defect, ...] = ()
 
 
 def check_trace(name: str, trace: Trace) -> Result:
