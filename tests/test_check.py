@@ -75,10 +75,10 @@ def test_two_roundings_for_an_fma_are_caught(mutate, capsys, arithmetic, golden)
 
 
 def test_an_eps_moved_under_the_root_is_caught(mutate, capsys):
-    def formula(self, ar, p, g, slots, c, tail):
-        total = ar.fma(g, g, slots["sum"])
-        denominator = ar.sqrt(ar.add(total, ar.load(c["eps"])))
-        return ar.sub(p, ar.div(ar.mul(ar.load(c["step_size"]), g), denominator)), {"sum": total}
+    def formula(self, ar, p, g, state, c, tensor):
+        total = ar.fma(g, g, state["sum"])
+        denominator = ar.sqrt(ar.add(total, c.eps))
+        return ar.sub(p, ar.div(ar.mul(c.step_size, g), denominator)), {"sum": total}
 
     mutate(Adagrad, "formula", formula)
     status, (result,) = check_json(capsys, "-k", "torch/adagrad-float32-long")

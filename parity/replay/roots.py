@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import casts
+from refimpl.optim.constants import Constants
 from refimpl.optim.rule import Doubles, Slots
 from refimpl.optim.tensor_ops import TensorOps
 from refimpl.optim.transform import Adapter, Transform
@@ -26,7 +27,7 @@ class _RecordedRoots(TensorOps):
     errors: Array
 
     def sqrt(self, a: Array) -> Array:
-        ar, dtype = self.ar, self.site.dtype
+        ar, dtype = self.ar, self.tensor.dtype
         nearest = casts.to_bits(ar.store(super().sqrt(a), dtype))
         # MKL is within 1 ULP. A trace that says otherwise fails.
         error = jnp.sign(ar.store(self.errors, dtype)).astype(nearest.dtype)
@@ -48,7 +49,7 @@ def _with_errors(base: Any) -> Any:
             return super().init(param, dtype, hyper) | {ROOT_ERROR: jnp.zeros_like(param)}
 
         def operations(
-            self, ops: TensorOps, p: Array, g: Array, slots: Slots, c: Doubles
+            self, ops: TensorOps, p: Array, g: Array, slots: Slots, c: Constants
         ) -> tuple[Array, Slots]:
             errors = slots[ROOT_ERROR]
             p, new = super().operations(_RecordedRoots(**vars(ops), errors=errors), p, g, slots, c)

@@ -15,7 +15,7 @@ from refimpl.checkpoint.places import Place, by_path, map_by_path, memory_order
 from refimpl.checkpoint.tensors import as_numpy, copied, is_array, listed, on_device, whole_number
 from refimpl.clip import clip_grad_norm
 from refimpl.optim.adagrad import AdagradState
-from refimpl.optim.adam_rules import AdamState
+from refimpl.optim.adam import AdamState
 from refimpl.optim.combine import chain, partition
 from refimpl.optim.sgd import SGDState
 from refimpl.optim.transform import Transform

@@ -10,14 +10,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic, casts
-from refimpl.arith.fences import firm_fence
-from refimpl.optim.elementwise import ElementwiseRule, Mixed, Site, step_as_double, with_l2_decay
+from refimpl.optim.constants import Constants
+from refimpl.optim.elementwise import ElementwiseRule, in_double
+from refimpl.optim.expressions import l2_decay
 from refimpl.optim.hyper import Hyperparameter, check_range
-from refimpl.optim.rule import Doubles, Slots
+from refimpl.optim.placement import Tensor
+from refimpl.optim.rule import Doubles, Slots, Stored
 from refimpl.optim.settings import Settings
 from refimpl.optim.tensor_ops import TensorOps
 from refimpl.optim.transform import Transform
-from refimpl.optim.unfused import TENSOR_RATE, Unfused, decayed, from_either_rule, rate_arithmetic
+from refimpl.optim.unfused import Unfused, dense_transform, tensor_bits
 
 # An object of its own, so that `is` tells the default from an argument of the same value.
 _DEFAULT_EPS = float("1e-10")
@@ -33,6 +35,8 @@ class AdagradState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Adagrad(ElementwiseRule):
+    """`adagrad_math` in aten/src/ATen/native/cpu/FusedAdagradKernel.cpp."""
+
     state_type = AdagradState
     slot_names = ("sum",)
     fixed = frozenset({"initial_accumulator_value"})
@@ -45,46 +49,52 @@ class Adagrad(ElementwiseRule):
             "sum": jnp.full_like(param, casts.narrow(value, dtype, keep_subnormals=True), dtype)
         }
 
-    def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
+    def constants(self, h: Constants, t: Any) -> dict[str, Any]:
         d, one = SCALARS, SCALARS.load(1.0)
-        slowdown = d.fma(d.sub(step_as_double(step), one), hyper["lr_decay"], one)
-        return hyper | {"step_size": d.div(hyper["learning_rate"], slowdown)}
+        return {"step_size": d.div(h.learning_rate, d.fma(d.sub(t, one), h.lr_decay, one))}
 
     def formula(
-        self, ar: Arithmetic, p: Array, g: Array, slots: Slots, c: Doubles, site: Site
-    ) -> tuple[Array, Slots]:
-        mixed = Mixed.of(ar, in_double=self.match.on_gpu)
-        w, widen = mixed.wide, mixed.widen
-        is_irregular = self.match.is_cuda and site.dtype == jnp.float64
-        g = with_l2_decay(
-            mixed, g, p, c, site.unfused_decay(self.maximize) if is_irregular else None
-        )
-        total = ar.fma(g, g, slots["sum"])
-        denominator = w.add(widen(ar.sqrt(total)), w.load(c["eps"]))
-        numerator = w.mul(w.load(c["step_size"]), widen(g))
-        return mixed.assign(w.sub(widen(p), w.div(numerator, denominator))), {"sum": total}
+        self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
+    ) -> Stored:
+        g = l2_decay(ar, g, p, c)
+        total = ar.fma(g, g, state["sum"])
+        denominator = ar.add(ar.sqrt(total), c.eps)
+        return ar.sub(p, ar.div(ar.mul(c.step_size, g), denominator)), {"sum": total}
+
+
+class GpuAdagrad(Adagrad):
+    """`adagrad_math` in aten/src/ATen/native/cuda/fused_adagrad_utils.cuh, with double scalars."""
+
+    def formula(
+        self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
+    ) -> Stored:
+        d, h, widen, assign = in_double(ar, c)
+        is_uneven = self.build.math_library == "libdevice" and tensor.dtype == jnp.float64
+        rounded = tensor.rounds_l2_product(self.maximize) if is_uneven else None
+        g = assign(l2_decay(d, widen(g), widen(p), h, rounded=rounded))
+        total = ar.fma(g, g, state["sum"])
+        denominator = d.add(widen(ar.sqrt(total)), h.eps)
+        step = d.div(d.mul(h.step_size, widen(g)), denominator)
+        return assign(d.sub(widen(p), step)), {"sum": total}
 
 
 @dataclasses.dataclass(frozen=True)
 class UnfusedAdagrad(Unfused, Adagrad):
-    def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
-        d, one, r = SCALARS, SCALARS.load(1.0), rate_arithmetic(hyper)
-        growth = d.mul(d.sub(step_as_double(step), one), hyper["lr_decay"])
-        slowdown = d.add(one, firm_fence(growth, step))
-        step_size = r.div(r.load(hyper["learning_rate"]), r.load(slowdown))
-        return hyper | {"step_size": r.double(step_size)}
+    """`_single_tensor_adagrad` and `_multi_tensor_adagrad` in torch/optim/adagrad.py."""
 
-    def operations(
-        self, ops: TensorOps, p: Array, g: Array, slots: Slots, c: Doubles
-    ) -> tuple[Array, Slots]:
-        g = decayed(ops, g, p, c)
-        total = ops.add_square(slots["sum"], g)
-        denominator = ops.shift(ops.sqrt(total), c["eps"])
+    def constants(self, h: Constants, t: Any) -> dict[str, Any]:
+        return {"step_size": h.learning_rate / (1 + (t - 1) * h.lr_decay)}
+
+    def operations(self, ops: TensorOps, p: Array, g: Array, state: Slots, c: Constants) -> Stored:
+        g = ops.l2_decay(g, p, c)
+        total = ops.add_square(state["sum"], g)
+        denominator = ops.shift(ops.sqrt(total), c.eps)
         if not self.foreach:
-            return ops.addcdiv(p, g, denominator, -c["step_size"]), {"sum": total}
+            return ops.addcdiv(p, g, denominator, -c.step_size), {"sum": total}
         # Upstream scales in place once the gradient is a copy of its own.
-        in_place = self.maximize | (c.get("weight_decay", 0) != 0)
-        numerator = ops.scale(g, -c["step_size"], narrows=in_place & (TENSOR_RATE not in c))
+        in_place = self.maximize | c.is_set("weight_decay")
+        is_float = not (tensor_bits(c, "learning_rate") or tensor_bits(c, "lr_decay"))
+        numerator = ops.scale(g, -c.step_size, narrows=in_place & is_float)
         return ops.addcdiv(p, numerator, denominator), {"sum": total}
 
 
@@ -138,7 +148,8 @@ def adagrad(
     settings = Settings(
         match, opmath, state_dtype, subnormals, fused, mask, layout, foreach, threads
     )
-    transform = from_either_rule(Adagrad, UnfusedAdagrad, (maximize,), settings, **hyperparameters)
+    kind = (GpuAdagrad if settings.build.on_gpu else Adagrad) if fused else UnfusedAdagrad
+    transform = dense_transform(kind, {"maximize": maximize}, settings, **hyperparameters)
     if eps is _DEFAULT_EPS:
         transform._table_defaults = {"eps": 1e-8}
     return transform

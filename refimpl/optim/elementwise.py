@@ -1,83 +1,19 @@
-"""What PyTorch's fused kernels have in common."""
+"""What PyTorch's optimizers have in common, so that a rule holds only its own arithmetic."""
 
 import abc
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic
-from refimpl.match import Match
-from refimpl.optim import gpu_loops
-from refimpl.optim.rule import Doubles, Inputs, Layout, Rule, Slots, is_set
+from refimpl.optim.constants import Constants
+from refimpl.optim.placement import Tensor
+from refimpl.optim.rule import Doubles, Inputs, Layout, Rule, Slots, Stored, is_set
 from refimpl.optim.shards import Shard
-
-_AVX2_BYTES = 32
-
-Mask = Array | None
-"""Marks some elements, or none."""
-
-
-class Site(NamedTuple):
-    """What decides, beyond the rule, which products upstream's compiler fused.
-
-    `shape` is the whole tensor's, also when the kernel runs on a `shard` of it.
-    """
-
-    match: Match
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    layout: Layout
-    is_scaled: bool
-    has_narrow_state: bool
-    shard: Shard
-    given_tail: Mask
-
-    def indices(self, dtype: DTypeLike) -> Iterator[tuple[int, Array]]:
-        """For each axis in PyTorch's order, its length and each element's index along it."""
-        for axis in range(len(self.shape)) if self.layout is None else self.layout:
-            yield self.shape[axis], self.shard.index(axis, dtype)
-
-    def scalar_tail(self) -> Mask:
-        """On the CPU, the elements after the last full vector."""
-        if self.given_tail is not None:
-            return self.given_tail
-        remainder = _tail_length(self.shape, self.dtype)
-        if self.match.on_gpu or not remainder:
-            return None
-        # Comparing the index axis by axis cannot overflow, and works on shards.
-        tail, first = jnp.asarray(True), math.prod(self.shape) - remainder
-        index_type = jnp.int32 if max(self.shape, default=0) < 2**31 else jnp.int64
-        for length, index in reversed(list(self.indices(index_type))):
-            first, start = divmod(first, length)
-            tail = (index > start) | ((index == start) & tail)
-        return tail
-
-    def unfused_decay(self, maximize: bool) -> Mask:
-        """In two of CUDA's kernels, the elements whose L2 decay is rounded before it is added."""
-        if self.is_scaled:
-            return None
-        return maximize | (self.place_in_turn() == 0)
-
-    def place_in_turn(self) -> Array:
-        """On a GPU, which of its thread's four each element is."""
-        return gpu_loops.place_in_turn(self.shape, self.indices(jnp.int32))
-
-
-def _tail_length(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    return math.prod(shape) % (_AVX2_BYTES // dtype.itemsize)
-
-
-def tail_of(shape: tuple[int, ...], dtype: np.dtype, layout: Layout) -> np.ndarray:
-    """`Site.scalar_tail` on the CPU, as a constant."""
-    size, order = math.prod(shape), list(layout or range(len(shape)))
-    tail = np.arange(size) >= size - _tail_length(shape, dtype)
-    return tail.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
 class Mixed(NamedTuple):
@@ -100,29 +36,39 @@ class Mixed(NamedTuple):
         return x if self.wide is self.ar else self.ar.load(x)
 
 
+def in_double(ar: Arithmetic, c: Constants) -> tuple[Arithmetic, Constants, Any, Any]:
+    """For a kernel whose hyperparameters are doubles: their arithmetic, they, and two casts."""
+    mixed = Mixed.of(ar, in_double=True)
+    return mixed.wide, c.rounded_by(mixed.wide), mixed.widen, mixed.assign
+
+
 @dataclasses.dataclass(frozen=True)
 class ElementwiseRule(Rule):
-    """Loads, unscales and stores, so that `formula` holds only the optimizer's arithmetic.
-
-    Its `scalars` also takes a vector of steps.
-    """
+    """Loads, unscales and stores around `formula`."""
 
     maximize: bool
 
     @property
     def can_bundle(self) -> bool:
-        return not self.match.on_gpu
+        return not self.build.on_gpu
 
     @property
     @abc.abstractmethod
     def slot_names(self) -> tuple[str, ...]:
-        """The state tensors, each with the parameter's shape."""
+        """The state tensors, each with the parameter's shape. None depends on a later one."""
+
+    @abc.abstractmethod
+    def constants(self, h: Constants, t: Any) -> dict[str, Any]:
+        """What upstream derives from the hyperparameters once for a tensor, at its step `t`."""
 
     @abc.abstractmethod
     def formula(
-        self, ar: Arithmetic, p: Array, g: Array, slots: Slots, c: Doubles, site: Site
-    ) -> tuple[Array, Slots]:
-        """The new parameter and slots. `c` holds the `scalars`, still as doubles."""
+        self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
+    ) -> Stored:
+        """The new parameter, and the slots that change.
+
+        At a step whose momentum is 0, `c` has none.
+        """
 
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(self.slot_names, shape)
@@ -130,57 +76,43 @@ class ElementwiseRule(Rule):
     def init(self, param: Array, dtype: np.dtype | None, hyper: Doubles) -> Slots:
         return {name: jnp.zeros_like(param, dtype or param.dtype) for name in self.slot_names}
 
-    def apply(
-        self, ar: Arithmetic, stored: tuple[Array, Slots], inputs: Inputs, layout: Layout
-    ) -> tuple[Array, Slots]:
+    def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
+        """It also takes a vector of steps."""
+        if "momentum" in hyper and "momentum_buffer" not in self.slot_names:
+            raise ValueError(
+                "a per-step momentum needs a buffer: build the optimizer with a non-zero momentum"
+            )
+        # PyTorch counts steps in an f32, which stops at 2**24.
+        return hyper | self._derived(hyper, SCALARS.load(jnp.minimum(step, 2**24)), step)
+
+    def _derived(self, hyper: Doubles, t: Array, step: Array) -> Doubles:
+        return self.constants(Constants(hyper), t)
+
+    def apply(self, ar: Arithmetic, stored: Stored, inputs: Inputs, layout: Layout) -> Stored:
         param, slots = stored
-        g, is_scaled = inputs.unscaled_grad(ar), inputs.grad_scale is not None
         is_narrow = any(slot.dtype.itemsize < param.dtype.itemsize for slot in slots.values())
         shard = inputs.shard or Shard({}, param.shape, param.shape)
-        p, new = self.formula(
-            ar,
-            ar.load(param),
-            -g if self.maximize else g,
-            {name: ar.load(slot) for name, slot in slots.items()},
-            inputs.scalars,
-            Site(
-                self.match,
-                shard.whole,
-                param.dtype,
-                layout,
-                is_scaled,
-                is_narrow,
-                shard,
-                inputs.tail,
-            ),
-        )
-        return ar.store(p, param.dtype), {n: ar.store(new[n], slots[n].dtype) for n in slots}
+        is_scaled = inputs.grad_scale is not None
+        tensor = Tensor(param.dtype, layout, is_scaled, is_narrow, shard, inputs.tail)
+        g, p = inputs.unscaled_grad(ar), ar.load(param)
+        g, state = -g if self.maximize else g, {name: ar.load(x) for name, x in slots.items()}
+
+        def stepped(doubles: Doubles) -> Stored:
+            new_p, new = self.formula(ar, p, g, state, Constants(doubles).rounded_by(ar), tensor)
+            return new_p, {
+                name: new[name] if name in new else ar.copy(state[name]) for name in state
+            }
+
+        new = stepped(inputs.scalars)
+        if momentum_may_pause(inputs.scalars):
+            plain = stepped({name: x for name, x in inputs.scalars.items() if name != "momentum"})
+            in_use = inputs.scalars["momentum"] != 0
+            new = jax.tree.map(lambda a, b: jnp.where(in_use, a, b), new, plain)
+        return ar.store(new[0], param.dtype), {
+            n: ar.store(new[1][n], slots[n].dtype) for n in slots
+        }
 
 
-def either(mask: Mask, marked: Array, others: Array) -> Array:
-    """Choose by element: upstream's compiler did not fuse the same product for all."""
-    return others if mask is None else jnp.where(mask, marked, others)
-
-
-def chosen(condition: Array, these: Sequence[Array], those: Sequence[Array]) -> list[Array]:
-    """Operands. A result that is chosen afterwards, XLA:CPU computes twice, from a copy."""
-    return [jnp.where(condition, a, b) for a, b in zip(these, those, strict=True)]
-
-
-def with_l2_decay(mixed: Mixed, g: Array, p: Array, c: Doubles, unfused: Mask = None) -> Array:
-    """`g + weight_decay * p`, which upstream skips at a decay of 0, even if `p` is infinite."""
-    if "weight_decay" not in c:
-        return g
-    w, decay = mixed.wide, mixed.wide.load(c["weight_decay"])
-    factor, addend = mixed.widen(p), mixed.widen(g)
-    if unfused is not None:
-        # The FMA then adds -0.
-        addend = jnp.where(unfused, w.add(addend, w.mul(factor, decay)), addend)
-        factor = jnp.where(unfused, w.load(-0.0), factor)
-    total = w.fma(factor, decay, addend)
-    return jnp.where(is_set(c, "weight_decay"), mixed.assign(total), g)
-
-
-def step_as_double(step: Array) -> Array:
-    """PyTorch counts steps in an f32, which stops at 2**24."""
-    return SCALARS.load(jnp.minimum(step, 2**24))
+def momentum_may_pause(scalars: Doubles) -> bool:
+    """Whether there is a momentum, of which only the running program knows that it is not 0."""
+    return "momentum" in scalars and is_set(scalars, "momentum") is not True

@@ -64,7 +64,7 @@ def tabulated(values: Iterable[float]) -> Tabulated:
 
 
 def is_zero(value: Hyperparameter) -> bool:
-    """Whether it is 0 for good. An array is not: `inject_hyperparams` may change it."""
+    """Whether it is 0 at every step. An array is not: `inject_hyperparams` may change it."""
     return isinstance(value, int | float) and value == 0
 
 

@@ -14,8 +14,9 @@ from jax import Array, lax
 from refimpl import arith
 from refimpl.arith import Arithmetic, casts
 from refimpl.arith.meshes import is_on_several_devices
-from refimpl.optim.elementwise import ElementwiseRule, tail_of
+from refimpl.optim.elementwise import ElementwiseRule, momentum_may_pause
 from refimpl.optim.pieces import in_pieces, is_faster_in_pieces
+from refimpl.optim.placement import tail_of
 from refimpl.optim.rule import Doubles, Inputs, Layout, Rule, Stored
 
 # XLA takes as long to compile a kernel for a small leaf as for a large one, so these share one.
@@ -122,7 +123,9 @@ def _in_passes(rule: Rule, layout: Layout, ar: Arithmetic, old: Stored, inputs: 
     """
     param, slots = rule.apply(ar, old, inputs, layout)
     is_rounded = any(slot.dtype != ar.dtype for slot in slots.values())
-    is_faster = is_rounded or rule.prefers_passes(inputs.scalars)
+    # For these, XLA:CPU would copy the momentum buffer.
+    reuses_buffer = getattr(rule, "nesterov", False) or momentum_may_pause(inputs.scalars)
+    is_faster = is_rounded or reuses_buffer
     if not (ar.is_serial and is_faster and isinstance(rule, ElementwiseRule)):
         return param, slots
     slots = dict(old[1])

@@ -21,3 +21,9 @@ def power(build: Build | str, ar: Arithmetic, base: Array, exponent: Array) -> A
     if ar.dtype == jnp.float64:
         return ar.load(nvidia.pow(base, exponent))
     return ar.load(nvidia.powf(SINGLE.load(base), SINGLE.load(exponent)))
+
+
+def powers(build: Build, ar: Arithmetic, bases: tuple[Array, ...], exponent: Array) -> Array:
+    """`power` of each base, stacked: each copy of `pow` in a program takes long to compile."""
+    stacked = jnp.stack([jnp.full(exponent.shape, SCALARS.load(base)) for base in bases])
+    return power(build, ar, ar.load(stacked), ar.load(exponent[None]))

@@ -25,7 +25,7 @@ Layout = tuple[int, ...] | None
 
 
 NEVER_ZERO = "{}/never zero"
-"""Among the doubles for a hyperparameter in `absent_if_zero` that is another number for good."""
+"""Among the doubles for a hyperparameter in `absent_if_zero` that is a non-zero constant."""
 
 
 def is_set(c: Doubles, name: str) -> Array | bool:
@@ -67,7 +67,7 @@ class Rule(abc.ABC):
     """Hyperparameters that no per-step keyword may change."""
 
     absent_if_zero: ClassVar[frozenset[str]] = frozenset({"weight_decay"})
-    """Hyperparameters that are left out of the program when they are 0 for good."""
+    """Hyperparameters that are left out of the program when they are the constant 0."""
 
     @property
     def build(self) -> Build:
@@ -77,10 +77,6 @@ class Rule(abc.ABC):
     @property
     def can_bundle(self) -> bool:
         """Whether only `tail_of` tells the elements of a tensor apart."""
-        return False
-
-    def prefers_passes(self, c: Doubles) -> bool:
-        """Whether XLA:CPU would copy the slots, if it computed all results from one formula."""
         return False
 
     @abc.abstractmethod

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from refimpl.arguments import float_dtype, keeps_subnormals
 from refimpl.arith import Precision
-from refimpl.match import Match
+from refimpl.builds import Build, build_of
 from refimpl.optim.leaves import Leaves
 from refimpl.optim.rule import Layout
 
@@ -36,7 +36,7 @@ class Settings:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        Match.named(self.match)
+        build_of(self.match)
         # The default is no number, since optax.inject_hyperparams would make an array of it.
         if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
             raise ValueError(f"threads must be a positive integer, got {self.threads!r}")
@@ -48,6 +48,11 @@ class Settings:
         if not self.fused:
             self._check_unfused()
 
+    @property
+    def build(self) -> Build:
+        """The record of `match`."""
+        return build_of(self.match)
+
     def _check_unfused(self) -> None:
         for name in ("opmath", "state_dtype"):
             if getattr(self, name) is not None:
@@ -55,9 +60,9 @@ class Settings:
                     f"{name} needs fused=True: otherwise every operation rounds to the "
                     "parameter's dtype"
                 )
-        if self.match == Match.CUDA_2_10:
+        if not self.build.has_unfused_rules:
             raise ValueError(f"fused=False is not reproduced for match={str(self.match)!r}")
-        if Match(self.match).on_gpu and not (self.foreach is None or self.foreach):
+        if self.build.on_gpu and not (self.foreach is None or self.foreach):
             raise ValueError(
                 f"foreach=False is not reproduced for match={str(self.match)!r}: "
                 "only PyTorch's default there, foreach, is"

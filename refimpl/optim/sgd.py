@@ -2,31 +2,26 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic
-from refimpl.match import Match
-from refimpl.optim import gpu_loops
-from refimpl.optim.elementwise import (
-    ElementwiseRule,
-    Mask,
-    Mixed,
-    Site,
-    chosen,
-    either,
-    with_l2_decay,
-)
+from refimpl.optim.constants import Constants
+from refimpl.optim.elementwise import ElementwiseRule, in_double
+from refimpl.optim.expressions import l2_decay, multiply_add, sum_of_products
 from refimpl.optim.hyper import Hyperparameter, check_range, is_zero, known_value
-from refimpl.optim.rule import Doubles, Slots, is_set
+from refimpl.optim.placement import Mask, Tensor
+from refimpl.optim.rule import Doubles, Slots, Stored
 from refimpl.optim.settings import Settings
 from refimpl.optim.tensor_ops import TensorOps
 from refimpl.optim.transform import Transform
-from refimpl.optim.unfused import Unfused, decayed, from_either_rule
+from refimpl.optim.unfused import Unfused, dense_transform
 
 # An object of its own, so that `is` tells the default from an argument of the same value.
 _DEFAULT_RATE = float("1e-3")
@@ -46,6 +41,8 @@ class SGDState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SGD(ElementwiseRule):
+    """`sgd_math` in aten/src/ATen/native/cpu/FusedSGDKernel.cpp."""
+
     has_buffer: bool
     nesterov: bool
 
@@ -54,87 +51,101 @@ class SGD(ElementwiseRule):
 
     @property
     def slot_names(self) -> tuple[str, ...]:
-        return ("momentum_buffer",) if self.has_buffer else ()
+        return ("momentum_buffer",) * self.has_buffer
 
     def counts(self, hyper: Doubles) -> Array | bool:
         return hyper.get("momentum", 0) != 0 if self.has_buffer else True
 
-    def prefers_passes(self, c: Doubles) -> bool:
-        return self.nesterov or ("momentum" in c and is_set(c, "momentum") is not True)
-
-    def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
-        if "momentum" in hyper and not self.has_buffer:
-            raise ValueError(
-                "a per-step momentum needs a buffer: build sgd with a non-zero momentum"
-            )
-        undamped = SCALARS.sub(SCALARS.load(1.0), hyper["dampening"])
-        return hyper | {"1-dampening": undamped, "step": SCALARS.load(step)}
+    def constants(self, h: Constants, t: Any) -> dict[str, Any]:
+        return {"undamped": SCALARS.sub(SCALARS.load(1.0), h.dampening), "is_first": t == 1}
 
     def formula(
-        self, ar: Arithmetic, p: Array, g: Array, slots: Slots, c: Doubles, site: Site
-    ) -> tuple[Array, Slots]:
-        mixed = Mixed.of(ar, in_double=self.match == Match.CUDA_2_10)
-        w, widen, assign = mixed.wide, mixed.widen, mixed.assign
-        g = widen(ar.copy(with_l2_decay(mixed, g, p, c)))
-        slots = {name: ar.copy(slot) for name, slot in slots.items()}
+        self,
+        ar: Arithmetic,
+        p: Array,
+        g: Array,
+        state: Slots,
+        c: Constants,
+        tensor: Tensor,
+        stored: Callable[[Array], Array] = lambda x: x,
+    ) -> Stored:
+        g, new = stored(l2_decay(ar, g, p, c)), {}
         if "momentum" in c:
-            old, momentum = widen(slots["momentum_buffer"]), w.load(c["momentum"])
-            undamped = w.load(c["1-dampening"])
-            if self.match.on_gpu:
-                undamped = w.sub(w.load(1.0), w.load(c["dampening"]))
-            # momentum*old + undamped*g: most elements fuse the second product.
-            first = self._fuses_first(site, c)
-            rounded = w.mul(either(first, g, old), either(first, undamped, momentum))
-            usual = either(first, old, g), either(first, momentum, undamped), rounded
-            # The first step copies g, and one without momentum keeps the buffer.
-            in_use = is_set(c, "momentum")
-            copied = jnp.where(in_use, g, old), w.load(1.0), w.load(-0.0)
-            buffer = w.fma(*chosen(in_use & (c["step"] != 1), usual, copied))
+            new["momentum_buffer"] = buffer = sum_of_products(
+                ar,
+                (g, self.undamped(ar, c)),
+                (state["momentum_buffer"], c.momentum),
+                fuse_second=self.fuses_the_buffer(tensor, c),
+                unless=(c.is_first, g),
+            )
+            g = stored(ar.fma(buffer, c.momentum, g) if self.nesterov else buffer)
+        return multiply_add(
+            ar, g, -c.learning_rate, p, rounded=self.rounds_the_step(tensor, c)
+        ), new
 
-            slots = {"momentum_buffer": assign(buffer)}
-            direction = w.fma(buffer, momentum, g) if self.nesterov else buffer
-            g = jnp.where(in_use, widen(assign(direction)), g)
+    def undamped(self, ar: Arithmetic, c: Constants) -> Array:
+        return c.undamped
 
-        rate = -w.load(c["learning_rate"])
-        new = w.fma(g, rate, widen(p))
-        if (unfused := self._rounds_the_step(site, c)) is not None:
-            new = jnp.where(unfused, w.add(p, w.mul(g, rate)), new)
-        return assign(new), slots
+    def fuses_the_buffer(self, tensor: Tensor, c: Constants) -> Mask:
+        return tensor.in_tail()
 
-    def _fuses_first(self, site: Site, c: Doubles) -> Mask:
-        if self.match != Match.CUDA:
-            return site.scalar_tail()
-        is_plain = gpu_loops.is_vectorised(site.shape) and not site.is_scaled
-        if not (is_plain and self.maximize and site.dtype != jnp.float64):
-            return None
-        return jnp.asarray(c.get("weight_decay", 0) == 0)
+    def rounds_the_step(self, tensor: Tensor, c: Constants) -> Mask:
+        return None
 
-    def _rounds_the_step(self, site: Site, c: Doubles) -> Mask:
-        is_scaled_vector = gpu_loops.is_vectorised(site.shape) and site.is_scaled
-        if not (self.match == Match.CUDA and is_scaled_vector and site.dtype.itemsize > 2):
-            return None
-        applies = site.dtype == jnp.float32 or c.get("momentum", 0) == 0
-        return applies & (site.place_in_turn() < 3)
+
+class GpuSGD(SGD):
+    """`sgd_math` in aten/src/ATen/native/cuda/FusedSgdKernel.cu, from torch 2.11."""
+
+    def undamped(self, ar: Arithmetic, c: Constants) -> Array:
+        return ar.sub(ar.load(1.0), c.dampening)
+
+    def fuses_the_buffer(self, tensor: Tensor, c: Constants) -> Mask:
+        is_uneven = self.build.contracts_unevenly and tensor.is_vectorised and not tensor.is_scaled
+        if is_uneven and self.maximize and tensor.dtype != jnp.float64:
+            return ~c.is_set("weight_decay")
+        return None
+
+    def rounds_the_step(self, tensor: Tensor, c: Constants) -> Mask:
+        is_uneven = self.build.contracts_unevenly and tensor.is_vectorised and tensor.is_scaled
+        applies = tensor.dtype == jnp.float32 or (
+            tensor.dtype == jnp.float64 and "momentum" not in c
+        )
+        return tensor.place_in_thread() < 3 if is_uneven and applies else None
+
+
+class GpuSGDInDouble(GpuSGD):
+    """The same function up to torch 2.10: each line is in double, and rounded as it is stored."""
+
+    def formula(
+        self,
+        ar: Arithmetic,
+        p: Array,
+        g: Array,
+        state: Slots,
+        c: Constants,
+        tensor: Tensor,
+        *_: Any,
+    ) -> Stored:
+        d, h, widen, assign = in_double(ar, c)
+        p, g, state = jax.tree.map(widen, (p, g, state))
+        new = super().formula(d, p, g, state, h, tensor, stored=lambda x: widen(assign(x)))
+        return jax.tree.map(assign, new)
 
 
 @dataclasses.dataclass(frozen=True)
 class UnfusedSGD(Unfused, SGD):
-    def operations(
-        self, ops: TensorOps, p: Array, g: Array, slots: Slots, c: Doubles
-    ) -> tuple[Array, Slots]:
-        g = decayed(ops, g, p, c)
-        if "momentum" in c:
-            old = slots["momentum_buffer"]
-            buffer = ops.scale(old, c["momentum"])
-            buffer = ops.add(buffer, g, c["1-dampening"])
-            buffer = jnp.where(c["step"] == 1, g, buffer)
-            direction = ops.add(g, buffer, c["momentum"]) if self.nesterov else buffer
+    """`_single_tensor_sgd` and `_multi_tensor_sgd` in torch/optim/sgd.py."""
 
-            in_use = is_set(c, "momentum")
-            slots = {"momentum_buffer": jnp.where(in_use, buffer, old)}
-            g = jnp.where(in_use, direction, g)
-        p = ops.add(p, g, -c["learning_rate"])
-        return p, {name: ops.ar.copy(slot) for name, slot in slots.items()}
+    def constants(self, h: Constants, t: Any) -> dict[str, Any]:
+        return {"undamped": 1 - h.dampening, "is_first": t.value == 1}
+
+    def operations(self, ops: TensorOps, p: Array, g: Array, state: Slots, c: Constants) -> Stored:
+        g, new = ops.l2_decay(g, p, c), {}
+        if "momentum" in c:
+            buffer = ops.add(ops.scale(state["momentum_buffer"], c.momentum), g, c.undamped)
+            new["momentum_buffer"] = buffer = ops.clone_where(c.is_first, g, buffer)
+            g = ops.add(g, buffer, c.momentum) if self.nesterov else buffer
+        return ops.add(p, g, -c.learning_rate), new
 
 
 def sgd(
@@ -180,11 +191,14 @@ def sgd(
     check_range(low=-math.inf, dampening=dampening)
     if nesterov and (known_value("momentum", momentum) == 0 or known_value("dampening", dampening)):
         raise ValueError("nesterov needs a positive momentum and no dampening")
-    transform = from_either_rule(
-        SGD,
-        UnfusedSGD,
-        (maximize, not is_zero(momentum), nesterov),
-        Settings(match, opmath, state_dtype, subnormals, fused, mask, layout, foreach, threads),
+    settings = Settings(
+        match, opmath, state_dtype, subnormals, fused, mask, layout, foreach, threads
+    )
+    on_gpu = GpuSGDInDouble if settings.build.hyperparameters_in_double else GpuSGD
+    transform = dense_transform(
+        (on_gpu if settings.build.on_gpu else SGD) if fused else UnfusedSGD,
+        {"maximize": maximize, "has_buffer": not is_zero(momentum), "nesterov": nesterov},
+        settings,
         learning_rate=learning_rate,
         momentum=momentum,
         dampening=dampening,

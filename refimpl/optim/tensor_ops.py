@@ -4,16 +4,17 @@ Each computes in the working precision, and rounds its result to the tensor's dt
 """
 
 import dataclasses
-import math
 
 import jax.numpy as jnp
 from jax import Array
 
 from refimpl.arith import Arithmetic
-from refimpl.optim.elementwise import Mask, Site, either
+from refimpl.optim import expressions
+from refimpl.optim.constants import Constants
+from refimpl.optim.placement import Mask, Tensor
 
-# A turn of the CPU's loop takes two AVX2 vectors.
-_BYTES_PER_TURN = 64
+# An iteration of the CPU's loop takes two AVX2 vectors.
+_BYTES_PER_ITERATION = 64
 # A thread gets about this many elements, or more.
 _GRAIN = 32768
 
@@ -23,22 +24,37 @@ class TensorOps:
     """The CPU's. Tensors come from `ar.load` or from a method. Scalars are doubles."""
 
     ar: Arithmetic
-    site: Site
+    tensor: Tensor
     foreach: bool
     threads: int
 
     def rounded(self, x: Array) -> Array:
         """What a tensor keeps of `x`."""
-        ar, dtype = self.ar, self.site.dtype
+        ar, dtype = self.ar, self.tensor.dtype
         return x if dtype == ar.dtype else ar.load(ar.store(x, dtype))
 
     def add(self, a: Array, b: Array, alpha: Array) -> Array:
         """`a.add(b, alpha=alpha)`. In half precision, the tail rounds the product."""
         ar, alpha = self.ar, self._narrow(alpha)
-        if self.site.dtype != ar.dtype and (tail := self._tail()) is not None:
+        if self.tensor.dtype != ar.dtype and (tail := self._tail()) is not None:
             b = jnp.where(tail, self.rounded(ar.mul(b, alpha)), b)
             alpha = jnp.where(tail, ar.load(1.0), alpha)
         return self.rounded(ar.fma(b, alpha, a))
+
+    def l2_decay(self, g: Array, p: Array, c: Constants) -> Array:
+        """`g.add(p, alpha=weight_decay)`, which upstream skips at a decay of 0."""
+        if "weight_decay" not in c:
+            return g
+        return c.if_set("weight_decay", self.add(g, p, c.weight_decay), g)
+
+    def one_minus(self, scalar: Array) -> Array:
+        """`1 - scalar.to(dtype)`, of a tensor with one element."""
+        ar = self.ar
+        return ar.double(self.rounded(ar.sub(ar.load(1.0), self.rounded(ar.load(scalar)))))
+
+    def clone_where(self, condition: Array, a: Array, otherwise: Array) -> Array:
+        """`a.clone() if condition else otherwise`"""
+        return jnp.where(condition, self.ar.copy(a), otherwise)
 
     def shift(self, a: Array, scalar: Array) -> Array:
         """`a.add_(scalar)`"""
@@ -61,11 +77,12 @@ class TensorOps:
 
     def maximum(self, a: Array, b: Array) -> Array:
         """`torch.maximum`, in which a NaN spreads."""
-        return jnp.where(self.ar.less(a, b) | jnp.isnan(b), b, self.ar.copy(a))
+        return expressions.maximum(self.ar, a, b)
 
     def lerp(self, a: Array, b: Array, weight: Array) -> Array:
         """`a.lerp_(b, weight)`"""
-        return self.rounded(lerp(self.ar, a, b, self.ar.load(weight), self._tail()))
+        weight = self.ar.load(weight)
+        return self.rounded(expressions.lerp(self.ar, a, b, weight, in_tail=self._tail()))
 
     def add_square(self, a: Array, b: Array, value: Array | None = None) -> Array:
         """`a.addcmul_(b, b, value=value)`"""
@@ -81,20 +98,20 @@ class TensorOps:
         return self.rounded(self.ar.load(scalar))
 
     def _tail(self) -> Mask:
-        """In each thread's share of the tensor, the elements after the last full turn."""
-        size, turn = math.prod(self.site.shape), _BYTES_PER_TURN // self.site.dtype.itemsize
+        """In each thread's share of the tensor, the elements after the last full iteration."""
+        size, width = self.tensor.size, _BYTES_PER_ITERATION // self.tensor.dtype.itemsize
         share = -(-size // min(self.threads, -(-size // _GRAIN)))
-        if not (size % turn or share % turn):
+        if not (size % width or share % width):
             return None
         index_type = jnp.int32 if size < 2**31 else jnp.int64
         index = jnp.zeros((), index_type)
-        for length, along in self.site.indices(index_type):
+        for length, along in self.tensor.indices(index_type):
             index = index * length + along
         last = (size - 1) // share * share
-        in_last = index >= size - (size - last) % turn
+        in_last = index >= size - (size - last) % width
         if not last:
             return in_last
-        return jnp.where(index < last, index % share >= share - share % turn, in_last)
+        return jnp.where(index < last, index % share >= share - share % width, in_last)
 
 
 class GpuOps(TensorOps):
@@ -122,13 +139,3 @@ class GpuOps(TensorOps):
 
     def _tail(self) -> Mask:
         return jnp.asarray(True)  # `lerp` is the scalar one throughout.
-
-
-def lerp(ar: Arithmetic, start: Array, end: Array, weight: Array, tail: Mask) -> Array:
-    """`torch.lerp`, which measures from the nearer end."""
-    one = ar.load(1.0)
-    near_start = jnp.abs(weight) < 0.5
-    # The two differ in the sign of zero, at a weight of 1.
-    from_end = either(tail, -ar.sub(one, weight), ar.sub(weight, one))
-    slope, base = jnp.where(near_start, weight, from_end), jnp.where(near_start, start, end)
-    return ar.fma(slope, ar.sub(end, start), base)

@@ -7,23 +7,34 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from refimpl.arith import SCALARS, Arithmetic, Double
+from refimpl.arith import Arithmetic, Double
 from refimpl.match import Match
-from refimpl.optim.elementwise import ElementwiseRule, Site
+from refimpl.optim.constants import Constants
+from refimpl.optim.elementwise import ElementwiseRule
 from refimpl.optim.hyper import Hyperparameter
 from refimpl.optim.libraries import SINGLE
-from refimpl.optim.rule import Doubles, Inputs, Layout, Slots
+from refimpl.optim.placement import Tensor
+from refimpl.optim.python_numbers import Number
+from refimpl.optim.rule import Doubles, Inputs, Layout, Slots, Stored
 from refimpl.optim.settings import Settings
 from refimpl.optim.tensor_ops import GpuOps, TensorOps
 from refimpl.optim.transform import Adapter, Transform, from_rule
 
-TENSOR_RATE = "learning_rate/float32"
-"""Among the hyperparameters if the learning rate stands for an f32 tensor."""
+# Among the hyperparameters, for one that stands for a tensor of so many bits.
+_TENSOR = "{}/tensor{}"
+
+
+def tensor_bits(c: Constants, name: str) -> int:
+    """The width of a hyperparameter that stands for a tensor, or 0 for a Python float."""
+    return next((bits for bits in (32, 64) if _TENSOR.format(name, bits) in c), 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Unfused(ElementwiseRule):
-    """`operations` reads as upstream's Python does, a line for each call."""
+    """`constants` and `operations` read as upstream's Python does, a line for each call.
+
+    In `constants`, the hyperparameters and `t` are `Number`s.
+    """
 
     foreach: bool = dataclasses.field(kw_only=True)
     threads: int = dataclasses.field(kw_only=True)
@@ -33,63 +44,62 @@ class Unfused(ElementwiseRule):
         return False
 
     @abc.abstractmethod
-    def operations(
-        self, ops: TensorOps, p: Array, g: Array, slots: Slots, c: Doubles
-    ) -> tuple[Array, Slots]:
-        """The new parameter and slots."""
+    def operations(self, ops: TensorOps, p: Array, g: Array, state: Slots, c: Constants) -> Stored:
+        """As `formula`, but `c` gives doubles: each operation rounds them in its own way."""
 
     def formula(
-        self, ar: Arithmetic, p: Array, g: Array, slots: Slots, c: Doubles, site: Site
-    ) -> tuple[Array, Slots]:
-        ops = (GpuOps if self.match.on_gpu else TensorOps)(ar, site, self.foreach, self.threads)
-        if "1/grad_scale" in c:
-            g = ops.scale(g, c["1/grad_scale"], narrows=False)
-        return self.operations(ops, p, g, slots, c)
+        self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
+    ) -> Stored:
+        ops = (GpuOps if self.build.on_gpu else TensorOps)(ar, tensor, self.foreach, self.threads)
+        c = Constants(c.doubles)
+        if "inverse_scale" in c:
+            g = ops.scale(g, c.inverse_scale, narrows=False)
+        return self.operations(ops, p, g, state, c)
 
-    def apply(
-        self, ar: Arithmetic, stored: tuple[Array, Slots], inputs: Inputs, layout: Layout
-    ) -> tuple[Array, Slots]:
+    def _derived(self, hyper: Doubles, t: Array, step: Array) -> Doubles:
+        h: Constants = Constants(hyper, lambda name, x: Number(x, tensor_bits(h, name), step))
+        derived = self.constants(h, Number(t, 0, step))
+        return {name: x.value if isinstance(x, Number) else x for name, x in derived.items()}
+
+    def apply(self, ar: Arithmetic, stored: Stored, inputs: Inputs, layout: Layout) -> Stored:
         if inputs.grad_scale is not None:
             # `GradScaler.unscale_` multiplies, by a reciprocal in f32.
             inverse = SINGLE.double(SINGLE.div(SINGLE.load(1.0), SINGLE.load(inputs.grad_scale)))
-            scalars = inputs.scalars | {"1/grad_scale": inverse}
+            scalars = inputs.scalars | {"inverse_scale": inverse}
             inputs = inputs._replace(grad_scale=None, scalars=scalars)
         return super().apply(ar, stored, inputs, layout)
-
-
-def decayed(ops: TensorOps, g: Array, p: Array, c: Doubles) -> Array:
-    """`g.add(p, alpha=weight_decay)`, which upstream skips at a decay of 0."""
-    if "weight_decay" not in c:
-        return g
-    return jnp.where(c["weight_decay"] != 0, ops.add(g, p, c["weight_decay"]), g)
-
-
-def rate_arithmetic(hyper: Doubles) -> Arithmetic:
-    """That of expressions with the learning rate: Python's, or a tensor's."""
-    return SINGLE if TENSOR_RATE in hyper else SCALARS
 
 
 class _UnfusedAdapter(Adapter):
     def doubles(self, overrides: dict[str, Hyperparameter], count: Array) -> dict[str, Double]:
         doubles = super().doubles(overrides, count)
-        rate = (self.hyperparameters | overrides)["learning_rate"]
-        if self.rule.match == Match.CPU and getattr(rate, "dtype", None) == jnp.float32:
-            doubles[TENSOR_RATE] = doubles["learning_rate"]
+        if self.rule.build.on_gpu:  # There, upstream takes tensors only with `capturable`.
+            return doubles
+        for name, value in (self.hyperparameters | overrides).items():
+            if bits := _bits_as_tensor(value):
+                doubles[_TENSOR.format(name, bits)] = doubles[name]
         return doubles
 
 
-def from_either_rule(
-    fused: type[ElementwiseRule],
-    unfused: type[Unfused],
-    flags: tuple[bool, ...],
+def _bits_as_tensor(value: Any) -> int:
+    if not hasattr(value, "dtype") or not jnp.issubdtype(value.dtype, jnp.floating):
+        return 0
+    # With x64, a Python float crosses `jit` whole, as a weakly typed array.
+    is_python_float = isinstance(value, float) or getattr(value, "weak_type", False)
+    return 0 if value.dtype == jnp.float64 and is_python_float else 8 * value.dtype.itemsize
+
+
+def dense_transform(
+    kind: type[ElementwiseRule],
+    flags: dict[str, bool],
     settings: Settings,
     **hyperparameters: Hyperparameter,
 ) -> Transform:
-    """The transform of the rule that `settings` choose, built from `flags`."""
-    match = Match(settings.match)
-    fields: list[Any] = list(map(bool, flags))
-    if settings.fused:
-        return from_rule(fused(*fields, match=match), settings, **hyperparameters)
-    foreach = bool(settings.foreach) or match.on_gpu
-    rule = unfused(*fields, match=match, foreach=foreach, threads=settings.threads or 1)
+    """The transform of a rule of PyTorch's, whose fields are `flags`."""
+    fields: dict[str, Any] = {name: bool(flag) for name, flag in flags.items()}
+    fields["match"] = Match(settings.match)
+    if not issubclass(kind, Unfused):
+        return from_rule(kind(**fields), settings, **hyperparameters)
+    foreach = bool(settings.foreach) or settings.build.on_gpu
+    rule = kind(**fields, foreach=foreach, threads=settings.threads or 1)
     return _UnfusedAdapter(rule, settings, hyperparameters).transform()

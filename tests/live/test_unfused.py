@@ -12,7 +12,7 @@ import parity
 import refimpl
 from parity.errors import InputError
 from parity.verdict import Verdict
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, run_steps
 from tests.live.helpers import check, to_numpy
 
 
@@ -68,6 +68,44 @@ def test_the_bound_of_one_step(name, dtype):
             assert (abs(ours - new) <= bound).all()
             for key in optimizer.state[weight].keys() - {"step"}:
                 assert_same_bits(getattr(state, key), to_numpy(optimizer.state[weight][key]))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tensors"),
+    [
+        ("AdamW", "bfloat16", {"b1": "float32", "b2": "float32", "weight_decay": "float32"}),
+        ("Adam", "float32", {"b1": "float32", "b2": "float32"}),
+        ("Adam", "float32", {"b2": "float32", "lr": "float32"}),
+        ("Adam", "float64", {"b1": "float64", "b2": "float64"}),
+    ],
+)
+def test_an_array_stands_for_a_tensor_hyperparameter(monkeypatch, name, dtype, tensors):
+    def nearest_root(x):
+        return torch.from_numpy(np.asarray(np.sqrt(x.double().numpy()))).to(x.dtype)
+
+    # MKL's root is the one known difference.
+    assert all(x**0.5 == x.sqrt() for x in torch.rand(300))
+    power = torch.Tensor.__pow__
+    monkeypatch.setattr(torch.Tensor, "sqrt", nearest_root)
+    monkeypatch.setattr(torch.Tensor, "__pow__", lambda x, e: x.sqrt() if e == 0.5 else power(x, e))
+    floats = {"lr": 0.03, "b1": 0.83, "b2": 0.977, "weight_decay": 0.1}
+    theirs = floats | {
+        k: torch.tensor(floats[k], dtype=getattr(torch, x)) for k, x in tensors.items()
+    }
+    ours = floats | {key: to_numpy(theirs[key]) for key in tensors}
+    weight, *gradients = torch.randn(400, 99, dtype=getattr(torch, dtype))
+    betas = theirs.pop("b1"), theirs.pop("b2")
+    if "b1" not in tensors:  # The constructor refuses such a pair, but the step takes it.
+        optimizer = getattr(torch.optim, name)([{"params": [weight], "betas": betas}], **theirs)
+    else:
+        optimizer = getattr(torch.optim, name)([weight], betas=betas, **theirs)
+    with jax.enable_x64(dtype == "float64"):
+        tx = getattr(refimpl, name.lower())(ours.pop("lr"), fused=False, **ours)
+        params, state = run_steps(tx, to_numpy(weight), map(to_numpy, gradients))
+    for weight.grad in gradients:
+        optimizer.step()
+    expected = weight, *(optimizer.state[weight][key] for key in ("exp_avg", "exp_avg_sq"))
+    assert_same_bits((params, state.exp_avg, state.exp_avg_sq), tuple(map(to_numpy, expected)))
 
 
 def test_grad_scale_is_the_grad_scalers():
