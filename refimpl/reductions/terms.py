@@ -215,17 +215,14 @@ def problem_of(terms: Terms) -> Problem:
     return terms._problem
 
 
-def apart(terms: Terms, tree: Tree) -> Terms:
-    """`tree(terms)`, for a result that will be cut into uneven pieces."""
-    shapes = []
-
-    def compute() -> State:
-        result = tree(terms)
-        shapes.append(result.shape)
-        return result._states()
-
-    states = terms._accumulator.apart(compute, jax.tree.leaves(terms._source)[0])
-    return terms._with(states, shapes[0])
+def block_sums(blocks: Terms) -> Terms:
+    """`blocks.fold(axis=1)`, for sums that will be cut into blocks of that size again."""
+    count, size, *others = blocks.shape
+    if count <= size or count % size == 0:
+        return blocks.fold(axis=1)
+    sample = jax.tree.leaves(blocks._source)[0]
+    states = blocks._accumulator.apart(lambda: blocks.fold(axis=1)._states(), sample)
+    return blocks._with(states, (count, *others))
 
 
 def select(terms: Terms, positions: Callable[[Any, Any], Any]) -> Terms:

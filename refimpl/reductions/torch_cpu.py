@@ -1,4 +1,8 @@
-"""The trees of PyTorch's CPU kernels, on x86 with AVX2."""
+"""The trees of PyTorch's CPU kernels, on x86 with AVX2.
+
+Sums follow `cascade_sum` in aten/src/ATen/native/cpu/SumKernel.cpp. Norms and variances follow
+`norm_kernel_tensor_iterator_impl` and `std_var_kernel_impl` in ReduceOpsKernel.cpp beside it.
+"""
 
 import dataclasses
 
@@ -10,7 +14,7 @@ from refimpl.arith import Arithmetic, Precision
 from refimpl.reductions.accumulators import FusedSquares, Sum, UnfusedWelford
 from refimpl.reductions.order import Order, require_positive
 from refimpl.reductions.problem import Problem
-from refimpl.reductions.terms import Terms, Tree, apart, by_column, problem_of
+from refimpl.reductions.terms import Terms, Tree, block_sums, by_column, problem_of
 
 _VECTOR_BYTES = 32
 _CACHE_LINES_BYTES = 128
@@ -114,7 +118,7 @@ def _cut(terms: Terms, size: int) -> tuple[Terms, Terms]:
 
 
 def _cascade(terms: Terms) -> Terms:
-    """Each level adds up blocks of the level below. What is left at each is added at the end."""
+    """`multi_row_sum`: each level adds up blocks of the one below. What is left is added last."""
     size = 1 << max(4, (len(terms) - 1).bit_length() // _LEVELS)
     left_over = []
     for _ in range(_LEVELS - 1):
@@ -122,14 +126,13 @@ def _cascade(terms: Terms) -> Terms:
             break
         blocks, rest = _cut(terms, size)
         left_over += [rest.fold()] if len(rest) else []
-        is_even = len(blocks) <= size or len(blocks) % size == 0
-        terms = blocks.fold(axis=1) if is_even else apart(blocks, lambda x: x.fold(axis=1))
+        terms = block_sums(blocks)
     first, *others = [*left_over, terms.fold()]
     return sum(others, first)
 
 
 def _strided_row(terms: Terms) -> Terms:
-    """Four interleaved cascades. What is left joins the first."""
+    """`row_sum`: four interleaved cascades. What is left joins the first."""
     if len(terms) <= _ACCUMULATORS:
         return terms.fold()
     blocks, rest = _cut(terms, _ACCUMULATORS)
@@ -138,7 +141,7 @@ def _strided_row(terms: Terms) -> Terms:
 
 
 def _contiguous_row(terms: Terms, dtype: np.dtype) -> Terms:
-    """A strided row of vectors. The scalar tail comes first, and then the lanes."""
+    """`vectorized_inner_sum`: a strided row of vectors. The tail comes first, then the lanes."""
     width = _VECTOR_BYTES // dtype.itemsize
     if len(terms) < width:
         return _strided_row(terms)

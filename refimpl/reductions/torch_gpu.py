@@ -93,6 +93,7 @@ class TorchCUDA(Order):
         return ar.div(moments.m2, ar.fmax(ar.load(0.0), freedom))
 
     def _launch(self, problem: Problem) -> Launch:
+        """`setReduceConfig`"""
         length, outputs, is_inner = problem.length, problem.outputs, problem.columns == 1
         if length * outputs * problem.dtype.itemsize >= 2**31:
             raise ValueError("PyTorch splits a tensor of 2 GiB or more, which is not reproduced")
@@ -167,6 +168,7 @@ class ForeachNorm(Order):
 
 
 def _in_each_thread(terms: Terms, launch: Launch) -> Terms:
+    """`ReduceOp::thread_reduce`"""
     count, threads = launch.accumulators, launch.threads
     if not launch.is_vectorised:
         return terms.blocks(count * threads).fold().after_zero().reshape(count, threads).fold()
