@@ -22,12 +22,12 @@ class Build:
     """Whether fused Adam and SGD compute in doubles wherever a hyperparameter takes part."""
 
     contracts_unevenly: bool = False
-    """Whether the compiler made other FMAs for some of the four elements that a thread takes."""
+    """Whether fused Adam and SGD have other FMAs for some of the four elements of a thread."""
+
+    adagrad_contracts_unevenly: bool = False
 
     has_unfused_rules: bool = True
     """Whether `fused=False` is reproduced."""
-
-    has_fused_adagrad: bool = True
 
     adds_adjacent_lanes_first: bool = False
     """Whether FBGEMM sums a warp by neighbouring pairs, and not by halves."""
@@ -51,6 +51,7 @@ CUDA = Build(
     on_gpu=True,
     math_library="libdevice",
     contracts_unevenly=True,
+    adagrad_contracts_unevenly=True,
     narrow_dot_rounds_first_term=True,
 )
 CUDA_2_10 = dataclasses.replace(
@@ -59,7 +60,6 @@ CUDA_2_10 = dataclasses.replace(
     hyperparameters_in_double=True,
     contracts_unevenly=False,
     has_unfused_rules=False,
-    has_fused_adagrad=False,
 )
 ROCM = Build(
     name="rocm",

@@ -16,7 +16,7 @@ from refimpl import arith, reductions
 from refimpl.arguments import keeps_subnormals
 from refimpl.arith import Arithmetic, Precision
 from refimpl.arith.fences import no_derivative
-from refimpl.builds import Build, build_of
+from refimpl.builds import Build
 from refimpl.optim import hyper, shards
 from refimpl.optim.keywords import declared, own_keywords
 from refimpl.optim.leaves import Leaves
@@ -76,7 +76,7 @@ def clip_grad_norm(
     norm_name("norm_type", norm_type)
     settings = Settings(match, None, None, subnormals, layout=layout)
     if order is None:
-        each, overall = _upstreams_orders(build_of(match), reductions.TorchCPU(threads))
+        each, overall = _upstreams_orders(settings.build, reductions.TorchCPU(threads))
     elif not isinstance(order, reductions.Order):
         raise TypeError(f"order must be an Order, such as reductions.Pairwise(); got {order!r}")
     elif threads != 1:
@@ -148,7 +148,7 @@ class _Clip:
 
         keep = keeps_subnormals(self.settings.subnormals)
         limit = hyper.evaluate("max_norm", max_norm, jnp.int32(0))
-        factor = _factor(total, limit, build_of(self.settings.match), keep)
+        factor = _factor(total, limit, self.settings.build, keep)
         for i in present:
             grads[i] = _scaled(grads[i], factor, keep)
         return leaves.unflatten(grads), ClipState(total.astype(state.total_norm.dtype))

@@ -18,10 +18,10 @@ from parity.identify.trial import Recording, Trial, opening
 from parity.replay import family_of
 from parity.trace.format import Step
 from parity.trace.reader import Part
-from refimpl.match import Match
+from refimpl.builds import BUILDS, CPU, CUDA, CUDA_2_10, ROCM
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
-_UNFUSED = (Match.CPU, False), (Match.CPU, True), (Match.CUDA, True), (Match.ROCM, True)
+_UNFUSED = (CPU, False), (CPU, True), (CUDA, True), (ROCM, True)
 # An average takes fewer roundings than this, in any of its forms.
 _ROUNDINGS = 16
 
@@ -90,7 +90,7 @@ def _kernels(parts: list[Part], decay: str | None, opmaths: list[np.dtype]) -> I
         return functools.partial(_with_flags, flags | changes)
 
     # Adagrad's kernel did not change with torch 2.11.
-    matches = [match.value for match in Match if (name, match) != ("adagrad", Match.CUDA_2_10)]
+    matches = [build.name for build in BUILDS.values() if (name, build) != ("adagrad", CUDA_2_10)]
     for match, opmath in itertools.product(matches, opmaths):
         departs = opmath != opmaths[0]
         yield Kernel(
@@ -101,10 +101,10 @@ def _kernels(parts: list[Part], decay: str | None, opmaths: list[np.dtype]) -> I
             departs,
         )
     roots = next(filter(None, map(family_of(parts[0]).recorded, parts)), None)
-    for match, foreach in [] if _has_narrow_state(parts[0]) else _UNFUSED:
+    for build, foreach in [] if _has_narrow_state(parts[0]) else _UNFUSED:
         options = named | {"fused": "False", "foreach": str(foreach)}
-        keywords = {"match": match.value}
-        if roots and match == Match.CPU:
+        keywords = {"match": build.name}
+        if roots and not build.on_gpu:
             options["roots"], keywords = "as torch.sqrt gave them", keywords | roots.keywords
         yield Kernel(name, options, keywords, edit(fused=False, foreach=foreach), departs=True)
 

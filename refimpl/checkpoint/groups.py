@@ -3,51 +3,19 @@
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from refimpl.builds import build_of
 from refimpl.checkpoint.tensors import copied, is_array, listed
 from refimpl.optim import hyper
-from refimpl.optim.adagrad import adagrad
-from refimpl.optim.adam import adam, adamw
-from refimpl.optim.sgd import sgd
+from refimpl.optim.torch_optimizers import TORCH_OPTIMIZERS, TorchOptimizer
 from refimpl.optim.transform import Transform
 
-
-@dataclasses.dataclass(frozen=True)
-class Kind:
-    """An optimizer of PyTorch's.
-
-    Attributes:
-        mark: A key that no other optimizer's groups have.
-        numbers, flags: The keys that its step reads, beside the common ones.
-        slots: The tensors that it may keep for a parameter, beside `step`.
-    """
-
-    name: str
-    mark: str
-    numbers: tuple[str, ...]
-    flags: tuple[str, ...]
-    slots: tuple[str, ...]
-    counts_steps: bool = True
-
-
 _DECOUPLED = "decoupled_weight_decay"
-_KINDS = (
-    Kind(
-        "Adam",
-        "amsgrad",
-        ("betas", "eps"),
-        ("amsgrad", _DECOUPLED),
-        ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
-    ),
-    Kind("SGD", "dampening", ("momentum", "dampening"), ("nesterov",), ("momentum_buffer",), False),
-    Kind("Adagrad", "lr_decay", ("lr_decay", "eps", "initial_accumulator_value"), (), ("sum",)),
-)
-_ARGUMENTS = {"lr": ("learning_rate",), "betas": ("b1", "b2")}
 # Older releases lack these keys, and PyTorch reads them as unset then.
 _LATER_FLAGS = ("maximize", "fused", "foreach")
 _OTHER_ARITHMETIC = ("capturable", "differentiable")
@@ -59,7 +27,7 @@ _SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_mome
 class Group:
     """A group as it was saved, and the `options` that the caller put in its values' place."""
 
-    kind: Kind
+    kind: TorchOptimizer
     saved: dict[str, Any]
     options: dict[str, Any]
 
@@ -69,7 +37,7 @@ class Group:
         return any(
             callable(self.options.get(argument))
             for key in self._numbers
-            for argument in _arguments_of(key)
+            for argument in self.kind.arguments_of(key)
         )
 
     def transform(self, layout: Any) -> Transform:
@@ -78,14 +46,10 @@ class Group:
         arguments["foreach"] = self.saved.get("foreach")  # None is not False on a GPU.
         for key in self._numbers:
             values = self.saved[key] if key == "betas" else (self.saved[key],)
-            arguments |= zip(_arguments_of(key), values, strict=True)
+            arguments |= zip(self.kind.arguments_of(key), values, strict=True)
         arguments |= self.options
-        factories: dict[str, Callable[..., Transform]] = {
-            "Adam": adamw if arguments.pop(_DECOUPLED, False) else adam,
-            "SGD": sgd,
-            "Adagrad": adagrad,
-        }
-        factory = factories[self.kind.name]
+        is_decoupled = self.kind.decoupled and arguments.pop(_DECOUPLED)
+        factory = (is_decoupled and self.kind.decoupled) or self.kind.factory
         known = inspect.signature(factory).parameters.keys() - {"mask", "layout"}
         if unknown := sorted(arguments.keys() - known):
             raise TypeError(
@@ -95,7 +59,7 @@ class Group:
 
     def at(self, count: int, latest: Mapping[str, Any]) -> dict[str, Any]:
         """The group as PyTorch would hold it before the step `count`."""
-        known = [argument for key in self._numbers for argument in _arguments_of(key)]
+        known = [argument for key in self._numbers for argument in self.kind.arguments_of(key)]
         if unknown := sorted(latest.keys() - known):
             raise TypeError(f"unknown hyperparameter {listed(unknown)}: it has {', '.join(known)}")
         group, options = copied("param_groups", self.saved), self.options | dict(latest)
@@ -110,9 +74,9 @@ class Group:
 
         for key in self._numbers:
             if key == "betas":
-                group[key] = tuple(map(current, _arguments_of(key), group[key]))
+                group[key] = tuple(map(current, self.kind.arguments_of(key), group[key]))
             else:
-                group[key] = current(_arguments_of(key)[0], group[key])
+                group[key] = current(self.kind.arguments_of(key)[0], group[key])
         return group
 
     @property
@@ -121,7 +85,8 @@ class Group:
 
     @property
     def _flags(self) -> tuple[str, ...]:
-        return (*self.kind.flags, *_LATER_FLAGS)
+        own = inspect.signature(self.kind.factory).parameters
+        return (*self.kind.flags, *(flag for flag in _LATER_FLAGS if flag in own))
 
 
 def for_group(options: Mapping[str, Any], index: int, groups: int) -> dict[str, Any]:
@@ -136,11 +101,10 @@ def read(
     name: str, saved: Mapping[str, Any], options: dict[str, Any], carry: Collection[str]
 ) -> Group:
     """Check that every key of a group is understood, and that none is missing."""
-    kind = next((kind for kind in _KINDS if kind.mark in saved), None)
+    kind = next((kind for kind in TORCH_OPTIMIZERS.values() if kind.mark in saved), None)
     if kind is None:
-        raise ValueError(
-            f"{name} is not of PyTorch's Adam, AdamW, SGD or Adagrad: its keys are {list(saved)}"
-        )
+        names = ", ".join(sorted({*TORCH_OPTIMIZERS, "AdamW"}))
+        raise ValueError(f"{name} is of none of PyTorch's {names}: its keys are {list(saved)}")
     options = {key: copied(key, x) if hasattr(x, "detach") else x for key, x in options.items()}
     group = Group(kind, copied(name, saved), options)
     known = {*group._numbers, *group._flags, *_OTHER_ARITHMETIC, *_BOOKKEEPING, *_SCHEDULERS_KEYS}
@@ -178,13 +142,10 @@ def _caveats(group: Group) -> Iterator[str]:
             f"unless you pass {' and '.join(lost)}"
         )
     is_single = isinstance(saved["lr"], np.ndarray) and saved["lr"].dtype == np.float32
-    is_unfused_cpu = not (saved | options).get("fused") and options.get("match", "cpu") == "cpu"
-    if is_single and is_unfused_cpu and callable(options.get("learning_rate")):
+    is_unfused = not (saved | options).get("fused")
+    on_cpu = not build_of(options.get("match", "cpu")).on_gpu
+    if is_single and is_unfused and on_cpu and callable(options.get("learning_rate")):
         yield (
             "had a tensor lr, which is not fused and so rounds otherwise than a schedule: "
             "for PyTorch's bits, pass each step its learning_rate as an f32 array"
         )
-
-
-def _arguments_of(key: str) -> tuple[str, ...]:
-    return _ARGUMENTS.get(key, (key,))

@@ -14,10 +14,8 @@ from refimpl.checkpoint import groups
 from refimpl.checkpoint.places import Place, by_path, map_by_path, memory_order
 from refimpl.checkpoint.tensors import as_numpy, copied, is_array, listed, on_device, whole_number
 from refimpl.clip import clip_grad_norm
-from refimpl.optim.adagrad import AdagradState
-from refimpl.optim.adam import AdamState
 from refimpl.optim.combine import chain, partition
-from refimpl.optim.sgd import SGDState
+from refimpl.optim.torch_optimizers import TORCH_OPTIMIZERS
 from refimpl.optim.transform import Transform
 
 # PyTorch counts in f32, where adding 1 to this changes nothing.
@@ -250,7 +248,7 @@ def read(
 
 
 def _is_inner(node: Any) -> bool:
-    return isinstance(node, AdamState | SGDState | AdagradState)
+    return any(isinstance(node, kind.state_type) for kind in TORCH_OPTIMIZERS.values())
 
 
 def _fields(inner: Any) -> dict[str, Any]:

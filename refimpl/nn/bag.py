@@ -11,10 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 from refimpl.arguments import keeps_subnormals
 from refimpl.arith import Precision
 from refimpl.arith.meshes import whole
+from refimpl.builds import build_of
 from refimpl.embedding import ids
 from refimpl.embedding.bag import function
 from refimpl.embedding.bag.renorm import checked_weight, renorm
-from refimpl.match import Match
 from refimpl.nn.bad_batches import reporting
 
 _STANDARD_NORMAL = nnx.initializers.normal(1.0)
@@ -110,7 +110,7 @@ class EmbeddingBag(nnx.Module):
             _, rows = _ids_in_use(input, offsets, self.include_last_offset, len(weight))
             precision = Precision.of(weight.dtype, keeps_subnormals(self.subnormals))
             limit = float(self.max_norm), float(self.norm_type)
-            self.weight[...] = renorm(weight, rows, *limit, precision, Match(self.match))
+            self.weight[...] = renorm(weight, rows, *limit, precision, build_of(self.match))
         return out
 
     def _pooled(self, input: Any, weight: Array, offsets: Any = None, scales: Any = None) -> Array:

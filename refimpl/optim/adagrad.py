@@ -18,6 +18,7 @@ from refimpl.optim.placement import Tensor
 from refimpl.optim.rule import Doubles, Slots, Stored
 from refimpl.optim.settings import Settings
 from refimpl.optim.tensor_ops import TensorOps
+from refimpl.optim.torch_optimizers import TorchOptimizer, register
 from refimpl.optim.transform import Transform
 from refimpl.optim.unfused import Unfused, dense_transform, tensor_bits
 
@@ -69,7 +70,7 @@ class GpuAdagrad(Adagrad):
         self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
     ) -> Stored:
         d, h, widen, assign = in_double(ar, c)
-        is_uneven = self.build.math_library == "libdevice" and tensor.dtype == jnp.float64
+        is_uneven = self.build.adagrad_contracts_unevenly and tensor.dtype == jnp.float64
         rounded = tensor.rounds_l2_product(self.maximize) if is_uneven else None
         g = assign(l2_decay(d, widen(g), widen(p), h, rounded=rounded))
         total = ar.fma(g, g, state["sum"])
@@ -153,3 +154,14 @@ def adagrad(
     if eps is _DEFAULT_EPS:
         transform._table_defaults = {"eps": 1e-8}
     return transform
+
+
+register(
+    TorchOptimizer(
+        "Adagrad",
+        adagrad,
+        AdagradState,
+        mark="lr_decay",
+        numbers=("lr_decay", "eps", "initial_accumulator_value"),
+    )
+)

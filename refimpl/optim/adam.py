@@ -18,6 +18,7 @@ from refimpl.optim.placement import Tensor
 from refimpl.optim.rule import Slots, Stored
 from refimpl.optim.settings import Settings
 from refimpl.optim.tensor_ops import TensorOps
+from refimpl.optim.torch_optimizers import TorchOptimizer, register
 from refimpl.optim.transform import Transform
 from refimpl.optim.unfused import Unfused, dense_transform, tensor_bits
 
@@ -264,3 +265,17 @@ def _transform(
     fused = on_gpu if settings.build.on_gpu else Adam
     kind = fused if settings.fused else UnfusedAdam
     return dense_transform(kind, flags, settings, b1=b1, b2=b2, **others)
+
+
+register(
+    TorchOptimizer(
+        "Adam",
+        adam,
+        AdamState,
+        mark="amsgrad",
+        numbers=("betas", "eps"),
+        flags=("amsgrad", "decoupled_weight_decay"),
+        arguments={"betas": ("b1", "b2")},
+        decoupled=adamw,
+    )
+)

@@ -5,7 +5,6 @@ import math
 import warnings
 from typing import Any
 
-from refimpl.match import Match
 from refimpl.optim.hyper import Hyperparameter, check_range, known_value
 from refimpl.optim.rows import RowRule
 from refimpl.optim.settings import Settings
@@ -73,5 +72,5 @@ def transform(rule: RowRule, settings: Settings, **hyperparameters: Hyperparamet
     for name, value in hyperparameters.items():
         check_range(-math.inf if name in _MAY_BE_NEGATIVE else 0, math.inf, **{name: value})
     warn_of_ignored_decay(rule, hyperparameters["weight_decay"])
-    rule = dataclasses.replace(rule, match=Match.named(settings.match))
+    rule = dataclasses.replace(rule, build=settings.build)
     return from_rule(rule, settings, **hyperparameters)

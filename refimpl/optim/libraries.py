@@ -5,18 +5,17 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import SCALARS, Arithmetic, Precision, libm, nvidia
-from refimpl.builds import Build, build_of
+from refimpl.builds import Build
 
 SINGLE = Precision(np.dtype(np.float32)).portable()
 
 
-def power(build: Build | str, ar: Arithmetic, base: Array, exponent: Array) -> Array:
+def power(build: Build, ar: Arithmetic, base: Array, exponent: Array) -> Array:
     """`pow` in double precision, `powf` otherwise. For ROCm's, this is the nearest float."""
-    library = (build_of(build) if isinstance(build, str) else build).math_library
-    if library == "glibc":
+    if build.math_library == "glibc":
         return libm.power(ar, base, exponent)
     base, exponent = ar.double(base), ar.double(exponent)
-    if library == "nearest":
+    if build.math_library == "nearest":
         return ar.load(libm.power(SCALARS, base, exponent))
     if ar.dtype == jnp.float64:
         return ar.load(nvidia.pow(base, exponent))

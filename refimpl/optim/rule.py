@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import Arithmetic
-from refimpl.builds import Build, build_of
-from refimpl.match import Match
+from refimpl.builds import CPU, Build
 from refimpl.optim.shards import Shard
 
 Slots = dict[str, Array]
@@ -53,7 +52,7 @@ class Inputs(NamedTuple):
 class Rule(abc.ABC):
     """The update of one leaf. Instances are hashable, and hold only what shapes the program."""
 
-    match: Match = dataclasses.field(default=Match.CPU, kw_only=True)
+    build: Build = dataclasses.field(default=CPU, kw_only=True)
 
     state_type: ClassVar[Any]
     """A `NamedTuple` of `count`, the field `counter`, and the slots."""
@@ -68,11 +67,6 @@ class Rule(abc.ABC):
 
     absent_if_zero: ClassVar[frozenset[str]] = frozenset({"weight_decay"})
     """Hyperparameters that are left out of the program when they are the constant 0."""
-
-    @property
-    def build(self) -> Build:
-        """The record of `match`."""
-        return build_of(self.match)
 
     @property
     def can_bundle(self) -> bool:

@@ -20,6 +20,7 @@ from refimpl.optim.placement import Mask, Tensor
 from refimpl.optim.rule import Doubles, Slots, Stored
 from refimpl.optim.settings import Settings
 from refimpl.optim.tensor_ops import TensorOps
+from refimpl.optim.torch_optimizers import TorchOptimizer, register
 from refimpl.optim.transform import Transform
 from refimpl.optim.unfused import Unfused, dense_transform
 
@@ -207,3 +208,16 @@ def sgd(
     if learning_rate is _DEFAULT_RATE:
         transform._table_defaults = {"learning_rate": 0.01}
     return transform
+
+
+register(
+    TorchOptimizer(
+        "SGD",
+        sgd,
+        SGDState,
+        mark="dampening",
+        numbers=("momentum", "dampening"),
+        flags=("nesterov",),
+        counts_steps=False,
+    )
+)

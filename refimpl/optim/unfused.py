@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from refimpl.arith import Arithmetic, Double
-from refimpl.match import Match
 from refimpl.optim.constants import Constants
 from refimpl.optim.elementwise import ElementwiseRule
 from refimpl.optim.hyper import Hyperparameter
@@ -97,7 +96,7 @@ def dense_transform(
 ) -> Transform:
     """The transform of a rule of PyTorch's, whose fields are `flags`."""
     fields: dict[str, Any] = {name: bool(flag) for name, flag in flags.items()}
-    fields["match"] = Match(settings.match)
+    fields["build"] = settings.build
     if not issubclass(kind, Unfused):
         return from_rule(kind(**fields), settings, **hyperparameters)
     foreach = bool(settings.foreach) or settings.build.on_gpu

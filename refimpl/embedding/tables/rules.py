@@ -86,7 +86,7 @@ def for_tables(optimizer: Transform) -> Adapter:
             "threads has no effect on a table, whose bits no thread changes", stacklevel=3
         )
     return Adapter(
-        (TableSGD if isinstance(adapter.rule, SGD) else TableAdagrad)(match=adapter.rule.match),
+        (TableSGD if isinstance(adapter.rule, SGD) else TableAdagrad)(build=adapter.rule.build),
         adapter.settings,
         {name: value for name, value in hyperparameters.items() if name in kept},
     )
