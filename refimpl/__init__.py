@@ -10,11 +10,11 @@ from refimpl.embedding.bag.renorm import embedding_renorm
 from refimpl.embedding.permute import permute_multi_embedding
 from refimpl.embedding.sharded import ShardedTableBatchedEmbedding
 from refimpl.embedding.tables import TableBatchedEmbedding
+from refimpl.optim._engine.hyper import double, tabulated
 from refimpl.optim.adagrad import adagrad
 from refimpl.optim.adam import adam, adamw
 from refimpl.optim.combine import chain, partition
 from refimpl.optim.counter import adagradw
-from refimpl.optim.hyper import double, tabulated
 from refimpl.optim.rowwise import rowwise_adagrad
 from refimpl.optim.sgd import sgd
 

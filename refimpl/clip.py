@@ -15,12 +15,12 @@ from jax import Array
 from refimpl import arith, reductions
 from refimpl.arguments import keeps_subnormals
 from refimpl.arith import Arithmetic, Precision
-from refimpl.arith.fences import no_derivative
+from refimpl.arith.xla.fences import no_derivative
 from refimpl.builds import Build
-from refimpl.optim import hyper, shards
-from refimpl.optim.keywords import declared, own_keywords
-from refimpl.optim.leaves import Leaves
-from refimpl.optim.settings import Settings
+from refimpl.optim._engine import hyper, shards
+from refimpl.optim._engine.keywords import declared, own_keywords
+from refimpl.optim._engine.leaves import Leaves
+from refimpl.optim._engine.settings import Settings
 from refimpl.reductions.functions import norm_name
 from refimpl.reductions.torch_gpu import ForeachNorm
 
@@ -195,4 +195,4 @@ def _scaled(grad: Array, factor: Array, keep_subnormals: bool) -> Array:
         return ar.store(ar.mul(ar.load(grad), ar.load(factor)), grad.dtype)
 
     precision = Precision.of(grad.dtype, keep_subnormals)
-    return arith.run(kernel, precision, grad, factor, witness=arith.witness_of(factor))
+    return arith.run(kernel, precision, grad, factor, opaque=arith.opaque_int(factor))

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from refimpl.arith import emulation
+from refimpl.arith.backends import emulation
 
 
 def emulated(function, *arrays):

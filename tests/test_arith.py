@@ -14,7 +14,10 @@ import numpy as np
 import pytest
 
 from refimpl import arith
-from refimpl.arith import casts, dispatch, fallback, libm, native
+from refimpl.arith import casts, dispatch
+from refimpl.arith.backends import native
+from refimpl.arith.libm import glibc
+from refimpl.arith.xla import fallback
 from tests import rational
 from tests.helpers import DTYPES, assert_same_bits
 
@@ -29,10 +32,10 @@ def every_operation(ar, results, operands):
     }
 
 
-def compute(dtype, keep, witness, operands, kernel=every_operation):
+def compute(dtype, keep, opaque, operands, kernel=every_operation):
     results = dict.fromkeys(rational.ARITY, jnp.zeros(jnp.shape(operands[0]), dtype))
     precision = arith.Precision(jnp.dtype(dtype), keep)
-    return arith.run(kernel, precision, results, operands, witness=witness)
+    return arith.run(kernel, precision, results, operands, opaque=opaque)
 
 
 @functools.cache
@@ -105,8 +108,8 @@ def test_neighbouring_operations_do_not_merge(x64, dtype, size):
         return {name: ar.store(x, dtype) for name, x in zip(results, values, strict=True)}
 
     @jax.jit
-    def surrounded(witness, a, b, c):
-        *inner, last = compute(dtype, False, witness, [a, b, c, a * c], chains).values()
+    def surrounded(opaque, a, b, c):
+        *inner, last = compute(dtype, False, opaque, [a, b, c, a * c], chains).values()
         return [*inner, last + a]
 
     expected = [a * b + c, a / b / c, a / np.sqrt(b), a * k1 * k2, a * c - c, b * c + a]
@@ -176,10 +179,10 @@ def test_expf_and_powf_are_glibcs(x64):
     library.expf.restype = library.powf.restype = ctypes.c_float
     rng = np.random.default_rng(3)
     x = -(10 ** rng.uniform(-6, 1.9, 50_000)).astype(np.float32)
-    assert_same_bits(jax.jit(libm.expf)(x), np.array([library.expf(v) for v in x], np.float32))
+    assert_same_bits(jax.jit(glibc.expf)(x), np.array([library.expf(v) for v in x], np.float32))
 
     ar = arith.Precision(np.dtype(np.float32)).portable()
     base = rng.uniform(0.9, 1.1, 50_000).astype(np.float32)
     for exponent in (0.5, 2.0, 37.0):
-        actual = jax.jit(lambda b, e=exponent: libm.power(ar, ar.load(b), ar.load(e)))(base)
+        actual = jax.jit(lambda b, e=exponent: glibc.power(ar, ar.load(b), ar.load(e)))(base)
         assert_same_bits(actual, np.array([library.powf(b, exponent) for b in base], np.float32))

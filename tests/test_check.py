@@ -10,8 +10,8 @@ import safetensors.numpy
 from parity import compare
 from parity.cli import main
 from parity.goldens import GOLDEN
-from refimpl.arith.flushing import Flushing
-from refimpl.arith.native import Native
+from refimpl.arith.backends.flushing import Flushing
+from refimpl.arith.backends.native import Native
 from refimpl.optim.adagrad import Adagrad
 from tests.helpers import check_json, edited_copy
 
@@ -69,7 +69,9 @@ def test_a_flipped_bit_anywhere_else_fails_at_its_step(tmp_path, capsys, edit, s
 def test_two_roundings_for_an_fma_are_caught(mutate, capsys, arithmetic, golden):
     mutate(arithmetic, "fma", lambda ar, a, b, c: ar.add(ar.mul(a, b), c))
     # The second attempt of a check has another arithmetic, which must be as wrong.
-    mutate("refimpl.arith.widened.Widened.fma", lambda ar, a, b, c: ar.add(ar.mul(a, b), c))
+    mutate(
+        "refimpl.arith.backends.widened.Widened.fma", lambda ar, a, b, c: ar.add(ar.mul(a, b), c)
+    )
     status, (result,) = check_json(capsys, "-k", golden)
     assert (status, result["verdict"]) == (1, "FAIL")
 

@@ -18,7 +18,7 @@ import refimpl
 from parity import compare
 from parity.replay.reductions import WELFORD_SLACK
 from refimpl import reductions
-from refimpl.arith import nvidia
+from refimpl.arith.libm import nvidia
 from tests.helpers import assert_same_bits, random, run_steps
 
 DATA = Path(__file__).parent / "data/sm_90_interpreted.safetensors"

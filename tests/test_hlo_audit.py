@@ -12,8 +12,9 @@ from parity.hlo.findings import Kind
 from parity.hlo.program import Program, shaped
 from parity.hlo.ptx import audit_ptx
 from parity.hlo.targets import Module, build
-from refimpl.arith import Precision, error_free, native
-from refimpl.arith.fences import fence, tie
+from refimpl.arith import Precision
+from refimpl.arith.backends import error_free, native
+from refimpl.arith.xla.fences import fence, fence_with
 from tests.helpers import assert_same_bits
 
 PLATFORMS = ["cpu", "cuda", "rocm", "tpu"]
@@ -118,7 +119,7 @@ def test_a_careful_function(name, target):
 @pytest.mark.parametrize(
     ("function", "kind"),
     [
-        (lambda a, b: a / tie(b, a), Kind.APPROXIMATION),
+        (lambda a, b: a / fence_with(b, a), Kind.APPROXIMATION),
         (lambda a, b: jnp.sqrt(a), Kind.APPROXIMATION),
         (through(jnp.bfloat16), Kind.CAST),
         (through(jnp.float16), Kind.CAST),
@@ -130,7 +131,9 @@ def test_what_only_an_accelerator_gets_wrong(function, kind):
 
 
 def test_doubles_are_safe_on_a_gpu_and_not_on_a_tpu():
-    found = [kinds(lambda a, b: a / tie(b, a), platform, "float64") for platform in PLATFORMS]
+    found = [
+        kinds(lambda a, b: a / fence_with(b, a), platform, "float64") for platform in PLATFORMS
+    ]
     assert found == [set(), set(), set(), {Kind.APPROXIMATION}]
 
 

@@ -28,8 +28,8 @@ from parity.trace.format import Step
 from parity.trace.reader import open_trace
 from parity.verdict import Verdict
 from refimpl import reductions
-from refimpl.reductions.on_host import on_host
-from refimpl.reductions.problem import Problem
+from refimpl.reductions._engine.on_host import on_host
+from refimpl.reductions._engine.problem import Problem
 from tests.helpers import assert_same_bits, cancelling, edited_copy, random
 
 F32 = np.float32

@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 import refimpl
 from refimpl.arith import dispatch
-from refimpl.optim import pieces
+from refimpl.optim._engine import pieces
 from tests.helpers import assert_same_bits, random, run_steps
 
 SHAPES = [(13, 7), (), (5,), (31, 129), (2, 3, 5), (0,)]
@@ -36,9 +36,9 @@ def test_small_leaves_share_a_kernel_and_keep_their_own_steps(monkeypatch, tx, d
         return (params, state), step.lower(grads, state, params, active=active).as_text()
 
     bundled, program = train()
-    monkeypatch.setattr("refimpl.optim.launch._SMALLEST_BUNDLE", len(SHAPES) + 1)
+    monkeypatch.setattr("refimpl.optim._engine.launch._SMALLEST_BUNDLE", len(SHAPES) + 1)
     sharing, sharing_program = train()
-    monkeypatch.setattr("refimpl.optim.launch._FEWEST_TO_SHARE_SCALARS", len(SHAPES) + 1)
+    monkeypatch.setattr("refimpl.optim._engine.launch._FEWEST_TO_SHARE_SCALARS", len(SHAPES) + 1)
     apart, plain_program = train()
     programs = program, sharing_program, plain_program
     assert ["_run_bundle" in text for text in programs] == [True, False, False]

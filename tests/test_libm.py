@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from refimpl import arith
-from refimpl.arith import libm
+from refimpl.arith.libm import glibc
 from tests.helpers import assert_same_bits
 from tests.platforms import emulated
 
-pytestmark = pytest.mark.skipif(not libm._has_glibcs_pow(), reason="compares with glibc")
+pytestmark = pytest.mark.skipif(not glibc._has_glibcs_pow(), reason="compares with glibc")
 
 
 def from_glibc(x, y):
@@ -58,7 +58,7 @@ def reference(dtype, keep, count):
 
 def power(keep, x, y):
     ar = arith.Precision(x.dtype, keep).portable()
-    return ar.store(libm.power(ar, ar.load(x), ar.load(y)), x.dtype)
+    return ar.store(glibc.power(ar, ar.load(x), ar.load(y)), x.dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -67,14 +67,14 @@ def test_power_is_glibcs(x64, monkeypatch, version, dtype):
     keep = version in ("own_with_subnormals", "on_integers")
     x, y, expected = reference(dtype, keep, 20_000)
     if version == "own":
-        monkeypatch.setattr(libm, "_POW", dataclasses.replace(libm._POW, on_this_cpu=None))
+        monkeypatch.setattr(glibc, "_POW", dataclasses.replace(glibc._POW, on_this_cpu=None))
     function = functools.partial(power, keep)
     actual = emulated(function, x, y) if version == "on_integers" else jax.jit(function)(x, y)
     assert_same_bits(actual, expected)
 
 
 def test_a_constant_base_gives_the_same_bias_corrections(x64, monkeypatch):
-    monkeypatch.setattr(libm, "_POW", dataclasses.replace(libm._POW, on_this_cpu=None))
+    monkeypatch.setattr(glibc, "_POW", dataclasses.replace(glibc._POW, on_this_cpu=None))
     steps = np.arange(1.0, 20_000)
     actual = jax.jit(lambda steps: power(False, jnp.float64(0.999), steps))(steps)
     assert_same_bits(actual, from_glibc(np.full_like(steps, 0.999), steps))
@@ -84,6 +84,6 @@ def test_a_constant_base_gives_the_same_bias_corrections(x64, monkeypatch):
 def test_only_this_cpu_uses_xlas_pow(platform):
     x, function = np.ones(3, np.float32), jax.jit(arith.kernel(0)(power), static_argnums=0)
     lowered = function.trace(False, x, x).lower(lowering_platforms=(platform,))
-    assert ("stablehlo.power" in lowered.as_text()) == (platform == "cpu" and libm._USES_XLAS_POW)
+    assert ("stablehlo.power" in lowered.as_text()) == (platform == "cpu" and glibc._USES_XLAS_POW)
     exported = jax.export.export(function, platforms=[platform])(False, x, x)
     assert "stablehlo.power" not in exported.mlir_module()

@@ -13,7 +13,9 @@ from jax.sharding import PartitionSpec
 
 import refimpl
 from refimpl import arith, reductions
-from refimpl.arith import boundary, casts, dispatch, emulation, flushing
+from refimpl.arith import casts, dispatch
+from refimpl.arith.backends import emulation, flushing
+from refimpl.arith.xla import boundary
 from tests import rational
 from tests.helpers import DTYPES, assert_same_bits, check_json, random, run_steps
 from tests.platforms import emulated

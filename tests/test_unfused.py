@@ -9,7 +9,7 @@ import refimpl
 from parity.cases import CASES
 from parity.goldens import path_of
 from parity.hlo.cases import program_of
-from refimpl.optim.tensor_ops import GpuOps, TensorOps
+from refimpl.optim._engine.tensor_ops import GpuOps, TensorOps
 from tests import rational
 from tests.helpers import assert_same_bits, check_json, random, run_steps
 from tests.test_check import mutate  # noqa: F401  (a fixture)

@@ -10,7 +10,7 @@ from parity.identify.kernels import Kernel
 from parity.identify.leaves import uses
 from parity.trace.reader import Part
 from refimpl.arith import Arithmetic
-from refimpl.optim.rule import Doubles
+from refimpl.optim._engine.rule import Doubles
 
 # These kernels did not change with torch 2.11.
 MATCHES = ("cpu", "cuda", "rocm")

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from parity.identify.trees import SumTree
-from refimpl.reductions.problem import Problem
+from refimpl.reductions._engine.problem import Problem
 
 # Even an accumulator in bf16 counts this far.
 _EXACT_COUNTS = 256

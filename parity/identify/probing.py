@@ -18,10 +18,10 @@ from parity.identify.sums import reduced, short_name
 from parity.identify.trees import SumTree
 from refimpl import reductions
 from refimpl.arguments import float_dtype
+from refimpl.reductions._engine.describe import drawn
+from refimpl.reductions._engine.problem import Axis, Problem, checked_axes
 from refimpl.reductions.catalogue import known_orders
-from refimpl.reductions.describe import drawn
 from refimpl.reductions.explicit import additions
-from refimpl.reductions.problem import Axis, Problem, checked_axes
 
 # In fp16, more ones than this would add up to something that the huge number does not swamp.
 _MOST_TERMS, _MOST_IN_FLOAT16 = 1 << 16, 1 << 15

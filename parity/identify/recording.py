@@ -22,7 +22,7 @@ from parity.trace.format import Options, Step
 from parity.trace.writer import TraceWriter
 from refimpl.arith import Double
 from refimpl.arith.casts import FLOATS
-from refimpl.reductions.problem import Axis, checked_axes
+from refimpl.reductions._engine.problem import Axis, checked_axes
 
 LARGEST_BYTES = 1 << 30
 

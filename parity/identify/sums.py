@@ -17,10 +17,10 @@ from parity.trace.format import Step
 from parity.trace.patterns import spread
 from parity.trace.reader import Part
 from refimpl import reductions
+from refimpl.reductions._engine.on_host import on_host
+from refimpl.reductions._engine.problem import Problem, checked_axes
 from refimpl.reductions.catalogue import known_orders
 from refimpl.reductions.functions import norm_name, reduce
-from refimpl.reductions.on_host import on_host
-from refimpl.reductions.problem import Problem, checked_axes
 
 KERNELS = ("sum", "mean", "var", "std", "norm")
 

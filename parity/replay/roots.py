@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import casts
-from refimpl.optim.constants import Constants
-from refimpl.optim.rule import Doubles, Slots
-from refimpl.optim.tensor_ops import TensorOps
-from refimpl.optim.transform import Adapter, Transform
+from refimpl.optim._engine.constants import Constants
+from refimpl.optim._engine.rule import Doubles, Slots
+from refimpl.optim._engine.tensor_ops import TensorOps
+from refimpl.optim._engine.transform import Adapter, Transform
 
 ROOT_ERROR = "root_error"
 

@@ -5,9 +5,20 @@ This package is the only code that knows XLA's rewrites. A kernel is written aga
 lie inside a function marked `kernel`, or a TPU would approximate them.
 """
 
+from refimpl.arith.backends.double import SCALARS
 from refimpl.arith.base import Arithmetic
-from refimpl.arith.boundary import Double, kernel
-from refimpl.arith.dispatch import Precision, run, witness_of
-from refimpl.arith.double import SCALARS
+from refimpl.arith.dispatch import Precision, opaque_int, run
+from refimpl.arith.xla.boundary import Double, kernel
 
-__all__ = ["SCALARS", "Arithmetic", "Double", "Precision", "kernel", "run", "witness_of"]
+witness_of = opaque_int
+
+__all__ = [
+    "SCALARS",
+    "Arithmetic",
+    "Double",
+    "Precision",
+    "kernel",
+    "opaque_int",
+    "run",
+    "witness_of",
+]

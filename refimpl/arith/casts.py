@@ -5,8 +5,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from refimpl.arith.fences import fence
-from refimpl.arith.operation import Operation
+from refimpl.arith.xla.fences import fence
+from refimpl.arith.xla.operation import Operation
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from refimpl.arith import native
+from refimpl.arith.backends import native
+from refimpl.arith.backends.double import GradualDoubles
+from refimpl.arith.backends.flushing import Flushing
+from refimpl.arith.backends.widened import Widened
 from refimpl.arith.base import Arithmetic
 from refimpl.arith.casts import select_bits, to_bits
-from refimpl.arith.double import GradualDoubles
-from refimpl.arith.fallback import trusts_native, unless_native_is_certain
-from refimpl.arith.flushing import Flushing
-from refimpl.arith.widened import Widened
+from refimpl.arith.xla.fallback import trusts_native, unless_native_is_certain
 
 State = TypeVar("State")
 
@@ -48,8 +48,8 @@ class Precision(NamedTuple):
         return Widened(self.dtype, self.keep_subnormals)
 
 
-def witness_of(array: Array) -> Array:
-    """A `witness` for `run`, from an array that is not a constant."""
+def opaque_int(array: Array) -> Array:
+    """An int32 that XLA cannot know while it compiles, from an array that is not a constant."""
     if not array.size:
         return jnp.zeros((), jnp.int32)
     return to_bits(array[(0,) * array.ndim]).astype(jnp.int32)
@@ -61,30 +61,35 @@ def run(
     state: State,
     inputs: Any,
     *,
-    witness: Array,
+    opaque: Array | None = None,
     enabled: Array | None = None,
+    witness: Array | None = None,
 ) -> State:
     """`kernel(arithmetic, state, inputs)`, or the bits of `state` if not `enabled`.
 
     Large arrays on a CPU take the processor's own instructions, inside a conditional: it
     keeps the caller's operations and constants out of the kernel, and lets the portable
-    arithmetic take over if the program fails `native.is_trustworthy(witness)`.
+    arithmetic take over if the program fails `native.is_trustworthy(opaque)`.
     The kernel must not close over traced values.
-    """
 
-    def portable(state: State, inputs: Any, witness: Array, enabled: Array | None) -> State:
+    `opaque` comes from `opaque_int`. `witness` is another name for it.
+    """
+    if (opaque := witness if opaque is None else opaque) is None:
+        raise TypeError("run needs opaque=, an int32 of the data: see opaque_int")
+
+    def portable(state: State, inputs: Any, opaque: Array, enabled: Array | None) -> State:
         new = kernel(precision.portable(), state, inputs)
         if enabled is None:
             return new
         return jax.tree.map(lambda a, b: select_bits(enabled, a, b), new, state)
 
-    def on_cpu(state: State, inputs: Any, witness: Array, enabled: Array | None) -> State:
+    def on_cpu(state: State, inputs: Any, opaque: Array, enabled: Array | None) -> State:
         def attempt(arithmetic: Arithmetic, state: State, inputs: Any, *conditions: Any) -> State:
             chosen = reduce(jnp.logical_and, jax.tree.leaves(conditions))
             return lax.cond(chosen, partial(kernel, arithmetic), lambda s, _: s, state, inputs)
 
         # As two branches of one conditional, they would cost a copy of the state on JAX 0.10.
-        trusted = trusts_native(witness)
+        trusted = trusts_native(opaque)
         state = attempt(native.Native(precision.dtype), state, inputs, trusted, enabled)
         otherwise = partial(attempt, precision.portable())
         return unless_native_is_certain(otherwise, state, inputs, ~trusted, enabled)
@@ -104,4 +109,4 @@ def run(
     size = max(jnp.size(leaf) for leaf in jax.tree.leaves((state, inputs)))
     compute = guarded if precision.in_hardware and size >= NATIVE_FROM_SIZE else portable
     with jax.enable_x64(True):
-        return compute(state, inputs, witness, enabled)
+        return compute(state, inputs, opaque, enabled)

@@ -11,9 +11,9 @@ import numpy as np
 
 from refimpl.builds import build_of
 from refimpl.checkpoint.tensors import copied, is_array, listed
-from refimpl.optim import hyper
-from refimpl.optim.torch_optimizers import TORCH_OPTIMIZERS, TorchOptimizer
-from refimpl.optim.transform import Transform
+from refimpl.optim._engine import hyper
+from refimpl.optim._engine.torch_optimizers import TORCH_OPTIMIZERS, TorchOptimizer
+from refimpl.optim._engine.transform import Transform
 
 _DECOUPLED = "decoupled_weight_decay"
 # Older releases lack these keys, and PyTorch reads them as unset then.

@@ -14,9 +14,9 @@ from refimpl.checkpoint import groups
 from refimpl.checkpoint.places import Place, by_path, map_by_path, memory_order
 from refimpl.checkpoint.tensors import as_numpy, copied, is_array, listed, on_device, whole_number
 from refimpl.clip import clip_grad_norm
+from refimpl.optim._engine.torch_optimizers import TORCH_OPTIMIZERS
+from refimpl.optim._engine.transform import Transform
 from refimpl.optim.combine import chain, partition
-from refimpl.optim.torch_optimizers import TORCH_OPTIMIZERS
-from refimpl.optim.transform import Transform
 
 # PyTorch counts in f32, where adding 1 to this changes nothing.
 _LAST_F32_STEP = 2**24

@@ -14,7 +14,7 @@ from refimpl.arguments import chex_errors
 from refimpl.checkpoint import layers as flax_layers
 from refimpl.checkpoint.layers import Axes, Entry
 from refimpl.checkpoint.tensors import as_numpy, listed, on_device
-from refimpl.optim.settings import is_int_sequence
+from refimpl.optim._engine.settings import is_int_sequence
 
 Path = str | tuple[str | int, ...]
 Paths = Mapping[str, Path | None] | Callable[[str], Path | None]

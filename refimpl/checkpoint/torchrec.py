@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from refimpl.arguments import chex_errors
-from refimpl.arith.loops import running_count
+from refimpl.arith.xla.loops import running_count
 from refimpl.checkpoint import fbgemm
 from refimpl.checkpoint.tensors import as_numpy, listed
 from refimpl.embedding import ids

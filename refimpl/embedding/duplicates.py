@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refimpl.arith.loops import running_count
+from refimpl.arith.xla.loops import running_count
 from refimpl.embedding.ids import LARGEST
 
 UNUSED = LARGEST

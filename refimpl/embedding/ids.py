@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import checkify
 
 from refimpl.arith.casts import select_bits
-from refimpl.arith.loops import running_count
+from refimpl.arith.xla.loops import running_count
 
 LARGEST = 2**31 - 1
 # Up to here, comparing each position with every offset beats a scatter and a running count.

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from refimpl.arguments import float_array
 from refimpl.arith import Precision, kernel
-from refimpl.optim.settings import Settings
+from refimpl.optim._engine.settings import Settings
 
 # For each input, the width of each feature; for each output, its features as (input, index).
 Widths = tuple[tuple[int, ...], ...]

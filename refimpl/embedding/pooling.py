@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import Arithmetic, casts
-from refimpl.arith.loops import at, over_segments
+from refimpl.arith.xla.loops import at, over_segments
 
 SKIP = -1
 

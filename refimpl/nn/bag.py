@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refimpl.arguments import keeps_subnormals
 from refimpl.arith import Precision
-from refimpl.arith.meshes import whole
+from refimpl.arith.xla.meshes import whole
 from refimpl.builds import build_of
 from refimpl.embedding import ids
 from refimpl.embedding.bag import function

@@ -16,8 +16,8 @@ from refimpl.nn.bad_batches import unless, warn_if_known, whether_to_skip
 from refimpl.nn.bag import EmbeddingBag
 from refimpl.nn.sparse_gradient import GradientSlot
 from refimpl.nn.tables import TableBatchedEmbedding
+from refimpl.optim._engine.transform import Transform
 from refimpl.optim.combine import take_step
-from refimpl.optim.transform import Transform
 
 
 class Optimizer(nnx.Optimizer):

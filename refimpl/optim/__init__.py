@@ -1,1 +1,1 @@
-"""Optimizers: an update rule per file, and one adapter that makes it an Optax transform."""
+"""Optimizers, one a file: its state, its formula and its factory. `_engine` has the rest."""

@@ -9,18 +9,18 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic
-from refimpl.optim.constants import Constants
-from refimpl.optim.elementwise import ElementwiseRule, in_double
-from refimpl.optim.expressions import l2_decay, lerp, maximum, sum_of_products
-from refimpl.optim.hyper import Hyperparameter, check_range
-from refimpl.optim.libraries import SINGLE, power, powers
-from refimpl.optim.placement import Tensor
-from refimpl.optim.rule import Slots, Stored
-from refimpl.optim.settings import Settings
-from refimpl.optim.tensor_ops import TensorOps
-from refimpl.optim.torch_optimizers import TorchOptimizer, register
-from refimpl.optim.transform import Transform
-from refimpl.optim.unfused import Unfused, dense_transform, tensor_bits
+from refimpl.optim._engine.constants import Constants
+from refimpl.optim._engine.elementwise import ElementwiseRule, in_double
+from refimpl.optim._engine.expressions import l2_decay, lerp, maximum, sum_of_products
+from refimpl.optim._engine.hyper import Hyperparameter, check_range
+from refimpl.optim._engine.libraries import SINGLE, power, powers
+from refimpl.optim._engine.placement import Tensor
+from refimpl.optim._engine.rule import Slots, Stored
+from refimpl.optim._engine.settings import Settings
+from refimpl.optim._engine.tensor_ops import TensorOps
+from refimpl.optim._engine.torch_optimizers import TorchOptimizer, register
+from refimpl.optim._engine.transform import Transform
+from refimpl.optim._engine.unfused import Unfused, dense_transform, tensor_bits
 
 
 class AdamState(NamedTuple):

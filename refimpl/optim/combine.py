@@ -7,7 +7,7 @@ import jax
 import optax
 
 from refimpl.arguments import scalar
-from refimpl.optim.transform import Transform
+from refimpl.optim._engine.transform import Transform
 
 
 def chain(*transforms: optax.GradientTransformation) -> Transform:

@@ -8,17 +8,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic, casts
-from refimpl.arith.libm import expf
-from refimpl.arith.loops import in_order
-from refimpl.optim import fbgemm
-from refimpl.optim.elementwise import Mixed
-from refimpl.optim.hyper import Hyperparameter
-from refimpl.optim.libraries import SINGLE, power
-from refimpl.optim.rows import RowRule, Store
-from refimpl.optim.rule import Doubles, Slots
-from refimpl.optim.settings import Settings
-from refimpl.optim.transform import Transform
-from refimpl.optim.warps import sum_of_squares
+from refimpl.arith.libm.glibc import expf
+from refimpl.arith.xla.loops import in_order
+from refimpl.optim._engine import fbgemm_options
+from refimpl.optim._engine.elementwise import Mixed
+from refimpl.optim._engine.hyper import Hyperparameter
+from refimpl.optim._engine.libraries import SINGLE, power
+from refimpl.optim._engine.rows import RowRule, Store
+from refimpl.optim._engine.rule import Doubles, Slots
+from refimpl.optim._engine.settings import Settings
+from refimpl.optim._engine.transform import Transform
+from refimpl.optim._engine.warps import sum_of_squares
 
 
 @dataclasses.dataclass(frozen=True)
@@ -223,7 +223,7 @@ def adagradw(
         >>> table.tolist(), state.row_counter.tolist()
         ([[1.0], [0.5]], [0.0, 1.0])
     """
-    return fbgemm.transform(
+    return fbgemm_options.transform(
         CounterAdagrad(cowclip=False, decay_mode="adagradw", may_fade=may_fade(counter_halflife)),
         Settings(match, opmath, state_dtype, subnormals),
         learning_rate=learning_rate,

@@ -12,15 +12,15 @@ from jax.typing import DTypeLike
 from refimpl.arguments import choice
 from refimpl.arith import Arithmetic
 from refimpl.builds import Build
-from refimpl.optim import fbgemm
+from refimpl.optim._engine import fbgemm_options
+from refimpl.optim._engine.hyper import Hyperparameter
+from refimpl.optim._engine.libraries import power
+from refimpl.optim._engine.rows import RowRule, Store
+from refimpl.optim._engine.rule import Doubles, Slots
+from refimpl.optim._engine.settings import Settings
+from refimpl.optim._engine.transform import Transform
+from refimpl.optim._engine.warps import avx2_sum_of_squares, sum_of_squares
 from refimpl.optim.counter import CounterAdagrad, may_fade
-from refimpl.optim.hyper import Hyperparameter
-from refimpl.optim.libraries import power
-from refimpl.optim.rows import RowRule, Store
-from refimpl.optim.rule import Doubles, Slots
-from refimpl.optim.settings import Settings
-from refimpl.optim.transform import Transform
-from refimpl.optim.warps import avx2_sum_of_squares, sum_of_squares
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,26 +137,28 @@ def rowwise_adagrad(
         >>> table.tolist(), state.momentum1.tolist()
         ([[0.5, 1.5], [1.0, 1.0]], [4.0, 0.0])
     """
-    mode = choice("weight_decay_mode", weight_decay_mode, tuple(fbgemm.OPTIONS_OF_MODE))
+    mode = choice("weight_decay_mode", weight_decay_mode, tuple(fbgemm_options.OPTIONS_OF_MODE))
     options: dict[str, Any] = {
         "max_norm": max_norm,
         "start_iter": start_iter,
         "lower_bound": lower_bound,
         "counter_weight_decay_mode": choice(
-            "counter_weight_decay_mode", counter_weight_decay_mode, fbgemm.COUNTER_DECAY_MODES
+            "counter_weight_decay_mode",
+            counter_weight_decay_mode,
+            fbgemm_options.COUNTER_DECAY_MODES,
         ),
         "counter_halflife": counter_halflife,
         "adjustment_iter": adjustment_iter,
         "adjustment_ub": adjustment_ub,
         "learning_rate_mode": choice(
-            "learning_rate_mode", learning_rate_mode, fbgemm.LEARNING_RATE_MODES
+            "learning_rate_mode", learning_rate_mode, fbgemm_options.LEARNING_RATE_MODES
         ),
         "tail_id_threshold": tail_id_threshold,
         "tail_id_threshold_is_ratio": bool(tail_id_threshold_is_ratio),
         "max_counter_update_freq": max_counter_update_freq,
         "weight_norm_coefficient": weight_norm_coefficient,
     }
-    options = fbgemm.options_of(mode, options, rowwise_adagrad.__kwdefaults__ or {})
+    options = fbgemm_options.options_of(mode, options, rowwise_adagrad.__kwdefaults__ or {})
 
     rule: RowRule = RowwiseAdagrad(mode)
     if mode in ("counter", "cowclip"):
@@ -168,6 +170,6 @@ def rowwise_adagrad(
             threshold_is_ratio=options.pop("tail_id_threshold_is_ratio", False),
         )
     settings = Settings(match, opmath, state_dtype, subnormals)
-    return fbgemm.transform(
+    return fbgemm_options.transform(
         rule, settings, learning_rate=learning_rate, eps=eps, weight_decay=weight_decay, **options
     )

@@ -12,17 +12,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic
-from refimpl.optim.constants import Constants
-from refimpl.optim.elementwise import ElementwiseRule, in_double
-from refimpl.optim.expressions import l2_decay, multiply_add, sum_of_products
-from refimpl.optim.hyper import Hyperparameter, check_range, is_zero, known_value
-from refimpl.optim.placement import Mask, Tensor
-from refimpl.optim.rule import Doubles, Slots, Stored
-from refimpl.optim.settings import Settings
-from refimpl.optim.tensor_ops import TensorOps
-from refimpl.optim.torch_optimizers import TorchOptimizer, register
-from refimpl.optim.transform import Transform
-from refimpl.optim.unfused import Unfused, dense_transform
+from refimpl.optim._engine.constants import Constants
+from refimpl.optim._engine.elementwise import ElementwiseRule, in_double
+from refimpl.optim._engine.expressions import l2_decay, multiply_add, sum_of_products
+from refimpl.optim._engine.hyper import Hyperparameter, check_range, is_zero, known_value
+from refimpl.optim._engine.placement import Mask, Tensor
+from refimpl.optim._engine.rule import Doubles, Slots, Stored
+from refimpl.optim._engine.settings import Settings
+from refimpl.optim._engine.tensor_ops import TensorOps
+from refimpl.optim._engine.torch_optimizers import TorchOptimizer, register
+from refimpl.optim._engine.transform import Transform
+from refimpl.optim._engine.unfused import Unfused, dense_transform
 
 # An object of its own, so that `is` tells the default from an argument of the same value.
 _DEFAULT_RATE = float("1e-3")

@@ -4,9 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Hashable, Iterator
 
+from refimpl.reductions._engine.problem import Problem
 from refimpl.reductions.exact import Exact
 from refimpl.reductions.order import Order
-from refimpl.reductions.problem import Problem
 from refimpl.reductions.rocm_tiles import rocm_tile_candidates
 from refimpl.reductions.textbook import Compensated, Pairwise, Sequential
 from refimpl.reductions.torch_cpu import GRAIN, TorchCPU
@@ -18,7 +18,7 @@ _GPUS = (H100, *map(TorchCUDA, (80, 108, 114, 148)), MI300X, *map(TorchROCm, (10
 _XBLOCKS = tuple(1 << n for n in range(11))
 _RBLOCKS = (None, *(1 << n for n in range(2, 12)))
 _LARGEST_TILE = 1 << 13
-_MOST_TURNS = 256
+_MOST_ITERATIONS = 256
 
 
 def known_orders(problem: Problem) -> list[Order]:
@@ -48,6 +48,6 @@ def _tiles(problem: Problem) -> Iterator[Triton]:
         _XBLOCKS, _RBLOCKS, (1, 2, 4, 8, 16), (32, 64)
     ):
         terms = rblock or problem.length
-        is_moderate = xblock * terms <= _LARGEST_TILE and problem.length <= terms * _MOST_TURNS
+        is_moderate = xblock * terms <= _LARGEST_TILE and problem.length <= terms * _MOST_ITERATIONS
         if is_moderate and xblock < 2 * problem.outputs and terms < 2 * problem.length:
             yield Triton(xblock, rblock, warps, warp_size=warp_size)

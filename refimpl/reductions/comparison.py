@@ -9,9 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from refimpl.reductions import functions
+from refimpl.reductions._engine.problem import Axis
 from refimpl.reductions.exact import Exact
 from refimpl.reductions.order import Order
-from refimpl.reductions.problem import Axis
 
 _FUNCTIONS = {name: getattr(functions, name) for name in ("sum", "mean", "var", "std", "norm")}
 

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from refimpl.arith import Arithmetic, Precision, casts
-from refimpl.reductions.describe import Description, unit_roundoff
+from refimpl.reductions._engine.describe import Description, unit_roundoff
+from refimpl.reductions._engine.problem import Problem
+from refimpl.reductions._engine.terms import Terms
 from refimpl.reductions.order import Order
-from refimpl.reductions.problem import Problem
-from refimpl.reductions.terms import Terms
 
 _DIGIT = 32
 _MASK = (1 << _DIGIT) - 1

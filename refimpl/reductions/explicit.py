@@ -8,10 +8,10 @@ import numpy as np
 
 from refimpl.arguments import float_dtype
 from refimpl.arith import Precision
-from refimpl.reductions.describe import Description
+from refimpl.reductions._engine.describe import Description
+from refimpl.reductions._engine.problem import Problem
+from refimpl.reductions._engine.terms import Terms, follow
 from refimpl.reductions.order import Order
-from refimpl.reductions.problem import Problem
-from refimpl.reductions.terms import Terms, follow
 
 _TOKEN = re.compile(r"(?:b?float\d\d)?\(|[0-9]+|\S")
 

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refimpl.arguments import float_array, float_dtype, keeps_subnormals
 from refimpl.arith import casts, kernel
+from refimpl.reductions._engine.problem import Axis, Problem, checked_axes
 from refimpl.reductions.order import Order
-from refimpl.reductions.problem import Axis, Problem, checked_axes
 from refimpl.reductions.torch_cpu import TorchCPU
 
 _DEFAULT = TorchCPU()

@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 from refimpl import arith
 from refimpl.arguments import float_dtype
 from refimpl.arith import Arithmetic, Precision
-from refimpl.reductions.accumulators import Accumulator, State, Sum
-from refimpl.reductions.describe import Description, from_tree
-from refimpl.reductions.problem import Axis, Problem, checked_axes
-from refimpl.reductions.terms import Terms, Tree, evaluate
+from refimpl.reductions._engine.accumulators import Accumulator, State, Sum
+from refimpl.reductions._engine.describe import Description, from_tree
+from refimpl.reductions._engine.problem import Axis, Problem, checked_axes
+from refimpl.reductions._engine.terms import Terms, Tree, evaluate
 
 
 class Order(abc.ABC):
@@ -116,7 +116,7 @@ class Order(abc.ABC):
         state = jax.tree.map(
             lambda scalar: jnp.zeros_like(blank, scalar.dtype), make(precision.portable()).empty()
         )
-        root = arith.run(kernel, precision, state, values, witness=arith.witness_of(values))
+        root = arith.run(kernel, precision, state, values, opaque=arith.opaque_int(values))
         return jax.tree.map(lambda result: result.reshape(problem.rows, problem.columns), root)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from refimpl.reductions.problem import Axis, checked_axes
+from refimpl.reductions._engine.problem import Axis, checked_axes
 from refimpl.reductions.triton import Triton
 
 _WAVE = 64

@@ -6,11 +6,11 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from refimpl.reductions.accumulators import Sum
-from refimpl.reductions.describe import Description, compound, unit_roundoff
+from refimpl.reductions._engine.accumulators import Sum
+from refimpl.reductions._engine.describe import Description, compound, unit_roundoff
+from refimpl.reductions._engine.problem import Problem
+from refimpl.reductions._engine.terms import Terms
 from refimpl.reductions.order import Order
-from refimpl.reductions.problem import Problem
-from refimpl.reductions.terms import Terms
 
 
 @dataclasses.dataclass(frozen=True)

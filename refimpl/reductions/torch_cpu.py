@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import Arithmetic, Precision
-from refimpl.reductions.accumulators import FusedSquares, Sum, UnfusedWelford
+from refimpl.reductions._engine.accumulators import FusedSquares, Sum, UnfusedWelford
+from refimpl.reductions._engine.problem import Problem
+from refimpl.reductions._engine.terms import Terms, Tree, block_sums, by_column, problem_of
 from refimpl.reductions.order import Order, require_positive
-from refimpl.reductions.problem import Problem
-from refimpl.reductions.terms import Terms, Tree, block_sums, by_column, problem_of
 
 _VECTOR_BYTES = 32
 _CACHE_LINES_BYTES = 128

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import Arithmetic
-from refimpl.reductions.accumulators import FusedSquares, Sum, Welford
+from refimpl.reductions._engine.accumulators import FusedSquares, Sum, Welford
+from refimpl.reductions._engine.problem import Problem
+from refimpl.reductions._engine.terms import Terms, problem_of, select
 from refimpl.reductions.order import Order, require_positive
-from refimpl.reductions.problem import Problem
-from refimpl.reductions.terms import Terms, problem_of, select
 
 _BLOCK_THREADS = 512
 _MOST_PER_THREAD = 256

@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from refimpl.arith import Arithmetic, nvidia
-from refimpl.reductions.accumulators import FusedSquares, Moments, Welford
+from refimpl.arith import Arithmetic
+from refimpl.arith.libm import nvidia
+from refimpl.reductions._engine.accumulators import FusedSquares, Moments, Welford
+from refimpl.reductions._engine.problem import Problem
+from refimpl.reductions._engine.terms import Terms, problem_of
 from refimpl.reductions.order import Order, require_positive
-from refimpl.reductions.problem import Problem
-from refimpl.reductions.terms import Terms, problem_of
 
 _LARGEST_TILE = 1 << 20
 _MOST_THREADS = 1024
 _LOAD_BYTES = 16
 _UNROLLED_BELOW = 8
-_MOST_UNROLLED_TURNS = 8
+_MOST_UNROLLED_ITERATIONS = 8
 _AMD_WAVE, _AMD_ROW = 64, 16
 
 
@@ -149,19 +150,19 @@ class Triton(Order):
         if length < _UNROLLED_BELOW and outputs > 1:
             return terms.fold()
         layout, blocks = self._layout(loads, length), terms.blocks(self._tile_length(length))
-        turns, rblock = blocks.shape[:2]
+        iterations, rblock = blocks.shape[:2]
         fuses = squares and not self._is_amd
-        if self.rblock is None or (fuses and turns == 1):
+        if self.rblock is None or (fuses and iterations == 1):
             tile = blocks[0]
-        elif fuses and turns <= _MOST_UNROLLED_TURNS and length % rblock == 0:
-            tile = _fold_squares(blocks, turns)
+        elif fuses and iterations <= _MOST_UNROLLED_ITERATIONS and length % rblock == 0:
+            tile = _fold_squares(blocks, iterations)
         else:
             tile = blocks[1:].fold(start=blocks[0].after_zero())
 
         dealt = tile.reshape(-1, *layout, *others)
         registers = dealt.transpose(0, 3, 2, 1, *range(4, len(dealt.shape)))
         registers = registers.reshape(-1, layout.lanes, layout.warps, *others)
-        if fuses and turns == 1:
+        if fuses and iterations == 1:
             lanes = _fold_squares(registers, length // math.prod(layout) * layout.run)
         else:
             lanes = registers.fold()

@@ -10,15 +10,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from refimpl.arguments import chex_errors, float_array
-from refimpl.arith.fences import no_derivative
-from refimpl.arith.meshes import whole
+from refimpl.arith.xla.fences import no_derivative
+from refimpl.arith.xla.meshes import whole
 from refimpl.builds import build_of
 from refimpl.embedding import ids
 from refimpl.embedding.bag import introsort, kernels
 from refimpl.embedding.bag.kernels import Bags, Options
 from refimpl.embedding.bag.renorm import checked_weight, renorm
 from refimpl.embedding.pooling import SKIP
-from refimpl.optim.settings import Settings
+from refimpl.optim._engine.settings import Settings
 
 
 def embedding_bag(

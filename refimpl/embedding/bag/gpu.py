@@ -7,12 +7,12 @@ from jax import Array
 
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, Precision
-from refimpl.arith.loops import at, in_order, running_count
+from refimpl.arith.xla.loops import at, in_order, running_count
 from refimpl.builds import Build
 from refimpl.embedding import ids
 from refimpl.embedding.pooling import SKIP, pool
-from refimpl.optim import warps
-from refimpl.optim.libraries import power
+from refimpl.optim._engine import warps
+from refimpl.optim._engine.libraries import power
 
 _IDS_PER_THREAD = 10
 _WARPS_PER_ROW = 4
@@ -70,7 +70,7 @@ def row_gradients(
 
     sums = jnp.zeros((len(lengths), grad.shape[1]), grad.dtype)
     inputs = terms, bag, scales, starts, ends, parts, first_parts
-    return arith.run(kernel, precision, sums, inputs, witness=arith.witness_of(grad))
+    return arith.run(kernel, precision, sums, inputs, opaque=arith.opaque_int(grad))
 
 
 def dot(build: Build, ar: Arithmetic, x: Array, y: Array) -> Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refimpl.arith.loops import at, running_count
+from refimpl.arith.xla.loops import at, running_count
 
 _LARGEST_STABLE = 16
 _RADIX_SORT_FROM = 32768

@@ -8,7 +8,7 @@ from jax import Array
 
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, Precision, casts
-from refimpl.arith.loops import at, over_segments, running_count
+from refimpl.arith.xla.loops import at, over_segments, running_count
 from refimpl.builds import Build
 from refimpl.embedding import ids
 from refimpl.embedding.bag import gpu
@@ -92,8 +92,8 @@ def forward(
 
     padding = options.padding_idx
     inputs = weight, bags.picks(padding), bags.bounds, bags.scales, bags.sizes(padding)
-    witness = arith.witness_of(weight)
-    out, winners = arith.run(kernel, options.precision, (out, winners), inputs, witness=witness)
+    opaque = arith.opaque_int(weight)
+    out, winners = arith.run(kernel, options.precision, (out, winners), inputs, opaque=opaque)
     return ids.poisoned(is_bad, out), winners
 
 
@@ -149,7 +149,7 @@ def weight_gradient(
         options.precision,
         jnp.zeros((len(rows), weight.shape[1]), weight.dtype),
         (grad, bag, bounds, scales, winners, positions),
-        witness=arith.witness_of(weight),
+        opaque=arith.opaque_int(weight),
     )
     return _placed(sums, rows, weight)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refimpl.arith.fences import no_derivative
+from refimpl.arith.xla.fences import no_derivative
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED, find_runs
 from refimpl.embedding.sharded.placement import COPIED, SPLIT, Placement, as_integers
@@ -19,8 +19,8 @@ from refimpl.embedding.sharded.ranks import Joined, join, repeated
 from refimpl.embedding.tables import backward, bounds, forward
 from refimpl.embedding.tables.bounds import Lookups
 from refimpl.embedding.tables.config import Config, TableState
-from refimpl.optim import shards
-from refimpl.optim.rows import RowRule
+from refimpl.optim._engine import shards
+from refimpl.optim._engine.rows import RowRule
 
 # A round carries this fraction of the most that a device can ask for.
 _ROUNDS_IF_FULL = 4

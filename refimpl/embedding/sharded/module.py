@@ -20,7 +20,7 @@ from refimpl.embedding.tables.arguments import BatchSizes, checked_batch, checke
 from refimpl.embedding.tables.config import Config, TableState
 from refimpl.embedding.tables.layout import Batch
 from refimpl.embedding.tables.module import Inputs, TableBatchedEmbedding
-from refimpl.optim.rule import Slots
+from refimpl.optim._engine.rule import Slots
 
 
 class ShardedTableBatchedEmbedding(TableBatchedEmbedding):

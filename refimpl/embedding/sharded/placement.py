@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from refimpl.arith import casts
-from refimpl.arith.meshes import whole
+from refimpl.arith.xla.meshes import whole
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
 from refimpl.embedding.tables.layout import Layout

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from refimpl.arith.loops import running_count
+from refimpl.arith.xla.loops import running_count
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
 from refimpl.embedding.sharded.placement import as_integers

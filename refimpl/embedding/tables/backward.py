@@ -13,16 +13,16 @@ from jax import Array, lax
 
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic, casts
-from refimpl.arith.fences import after, no_derivative
-from refimpl.arith.loops import at
+from refimpl.arith.xla.fences import after, no_derivative
+from refimpl.arith.xla.loops import at
 from refimpl.embedding.duplicates import UNUSED, find_runs
 from refimpl.embedding.pooling import pool
 from refimpl.embedding.tables import gpu
 from refimpl.embedding.tables.bounds import Lookups
 from refimpl.embedding.tables.config import Config, TableState, bag_sizes, packed, unpacked
-from refimpl.optim.rows import RowRule, Store
+from refimpl.optim._engine.rows import RowRule, Store
+from refimpl.optim._engine.rule import Doubles, Slots
 from refimpl.optim.rowwise import RowwiseAdagrad
-from refimpl.optim.rule import Doubles, Slots
 
 # Rows are updated a chunk at a time. On a CPU it stays in the cache.
 _LARGEST_CHUNK, _SERIAL_CHUNK_ELEMENTS = 16384, 1 << 19
@@ -105,7 +105,7 @@ def step(
             config.precision,
             (weights[block], slots[block]),
             (merge, scalars | shared, key),
-            witness=arith.witness_of(weights[block]),
+            opaque=arith.opaque_int(weights[block]),
         )
     return TableState(count, iteration, tuple(weights), tuple(slots), shared, state.dtype)
 

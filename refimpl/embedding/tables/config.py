@@ -13,7 +13,7 @@ from refimpl.builds import Build
 from refimpl.embedding import ids
 from refimpl.embedding.tables.bounds import Lookups
 from refimpl.embedding.tables.layout import Batch
-from refimpl.optim.rule import Slots
+from refimpl.optim._engine.rule import Slots
 
 
 @jax.tree_util.register_dataclass

@@ -9,15 +9,15 @@ from jax import Array
 
 from refimpl import arith
 from refimpl.arith import SCALARS, Arithmetic
-from refimpl.arith.fences import no_derivative
-from refimpl.arith.loops import at
+from refimpl.arith.xla.fences import no_derivative
+from refimpl.arith.xla.loops import at
 from refimpl.embedding import ids
 from refimpl.embedding.duplicates import UNUSED
 from refimpl.embedding.pooling import SKIP, pool
 from refimpl.embedding.tables import gpu, wide
 from refimpl.embedding.tables.bounds import Lookups
 from refimpl.embedding.tables.config import Config, TableState, bag_sizes, reciprocal
-from refimpl.optim import warps
+from refimpl.optim._engine import warps
 from refimpl.optim.rowwise import global_decay
 
 
@@ -105,7 +105,7 @@ def _pool_block(
     out = jnp.zeros((len(starts), weights.shape[1]), config.output_dtype)
     paths = jax.tree.map(functools.partial(config.batch.bags_of, block), paths)
     inputs = weights, _picks(config, block, lookups.rows), starts, ends, owed, scales, paths
-    return arith.run(kernel, config.precision, out, inputs, witness=arith.witness_of(weights))
+    return arith.run(kernel, config.precision, out, inputs, opaque=arith.opaque_int(weights))
 
 
 @arith.kernel(0)

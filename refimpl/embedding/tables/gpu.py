@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from refimpl.arith import Arithmetic
-from refimpl.arith.loops import running_count
+from refimpl.arith.xla.loops import running_count
 from refimpl.builds import Build
-from refimpl.optim import warps
+from refimpl.optim._engine import warps
 
 SumRuns = Callable[[Array, Array], Array]
 

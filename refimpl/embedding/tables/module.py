@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refimpl.arguments import chex_errors, choice, float_array, float_dtype, scalar
 from refimpl.arith import casts
-from refimpl.arith.meshes import whole
+from refimpl.arith.xla.meshes import whole
 from refimpl.embedding import ids
 from refimpl.embedding.tables import backward, bounds, forward, wide
 from refimpl.embedding.tables.arguments import (
@@ -26,12 +26,12 @@ from refimpl.embedding.tables.arguments import (
 from refimpl.embedding.tables.config import Config, TableState, packed, unpacked
 from refimpl.embedding.tables.layout import Batch
 from refimpl.embedding.tables.rules import for_tables
-from refimpl.optim.fbgemm import warn_of_ignored_decay
-from refimpl.optim.hyper import Hyperparameter
-from refimpl.optim.rows import RowRule
-from refimpl.optim.rule import Slots
+from refimpl.optim._engine.fbgemm_options import warn_of_ignored_decay
+from refimpl.optim._engine.hyper import Hyperparameter
+from refimpl.optim._engine.rows import RowRule
+from refimpl.optim._engine.rule import Slots
+from refimpl.optim._engine.transform import Transform
 from refimpl.optim.sgd import sgd
-from refimpl.optim.transform import Transform
 
 
 class Inputs(NamedTuple):

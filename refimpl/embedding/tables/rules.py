@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import Arithmetic
+from refimpl.optim._engine.elementwise import Mixed
+from refimpl.optim._engine.hyper import is_zero
+from refimpl.optim._engine.rows import RowRule, Store
+from refimpl.optim._engine.rule import Doubles, Slots
+from refimpl.optim._engine.transform import Adapter, Transform
 from refimpl.optim.adagrad import Adagrad
-from refimpl.optim.elementwise import Mixed
-from refimpl.optim.hyper import is_zero
-from refimpl.optim.rows import RowRule, Store
-from refimpl.optim.rule import Doubles, Slots
 from refimpl.optim.sgd import SGD
-from refimpl.optim.transform import Adapter, Transform
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from refimpl.arith import Arithmetic
 from refimpl.embedding.pooling import SKIP, pool
 from refimpl.embedding.tables.config import Config
-from refimpl.optim import warps
+from refimpl.optim._engine import warps
 
 _WIDEST_OF_FIRST_KERNEL = 1024
 _LONGEST_SHORT_BAG = 8

@@ -1,0 +1,1 @@
+"""The implementations of `Arithmetic`, and the exact algorithms that they are made of."""

@@ -1,0 +1,74 @@
+"""Leaves a kernel's portable version out of a program that is certain not to need it.
+
+It takes longer to compile than the native version does.
+"""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
+
+from refimpl.arith.backends import native
+from refimpl.arith.xla.fences import unknown_zero
+from refimpl.arith.xla.operation import stays_on_this_cpu, with_x64
+
+State = TypeVar("State")
+
+
+def trusts_native(opaque: Array) -> Array:
+    """`native.is_trustworthy`, or else a True that XLA cannot know, even of a constant opaque."""
+    test = lambda _, opaque: native.is_trustworthy(opaque)  # noqa: E731
+    return unless_native_is_certain(test, _unknown_truth(opaque), opaque)
+
+
+def _unknown_truth(opaque: Array) -> Array:
+    return unknown_zero(lax.optimization_barrier(opaque)) < 2
+
+
+def unless_native_is_certain(function: Callable[..., State], state: State, *others: Any) -> State:
+    """`function(state, *others)`, or else `state`."""
+    program = jax.make_jaxpr(function)(state, *others)
+    results = fallback_p.bind(*jax.tree.leaves((state, *others)), jaxpr=program)
+    return jax.tree.unflatten(jax.tree.structure(state), results)
+
+
+@functools.cache
+def _is_certain() -> bool:
+    """With `lax.fma`, trust depends on this process alone, and not on how a program is compiled."""
+
+    def guarded_test(opaque: Array) -> Array:
+        test, never = native.is_trustworthy, lambda _: False
+        return lax.cond(_unknown_truth(jnp.int32(0)), test, never, opaque)
+
+    def probe() -> bool:
+        opaque = jax.device_put(np.int32(0), jax.local_devices(backend="cpu")[0])
+        compiled = jax.jit(guarded_test).lower(opaque).compile()
+        return " conditional(" in (compiled.as_text() or "") and bool(compiled(opaque))
+
+    # Another thread is outside the caller's traces and meshes.
+    with ThreadPoolExecutor(1) as pool:
+        return hasattr(lax, "fma") and pool.submit(probe).result()
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, jaxpr: ClosedJaxpr) -> Any:
+    if stays_on_this_cpu(context) and _is_certain():
+        return operands[: len(jaxpr.out_avals)]
+    return mlir.lower_fun(with_x64(jaxpr_as_fun(jaxpr)))(context, *operands)
+
+
+def _evaluate(*operands: Array, jaxpr: ClosedJaxpr) -> list[Array]:
+    return with_x64(jaxpr_as_fun(jaxpr))(*operands)
+
+
+fallback_p = Primitive("refimpl_fallback")
+fallback_p.multiple_results = True
+fallback_p.def_impl(_evaluate)
+fallback_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+mlir.register_lowering(fallback_p, _lower)

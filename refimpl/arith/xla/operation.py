@@ -1,0 +1,117 @@
+"""Elementwise operations whose implementation is chosen, and traced, only at lowering."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike, DTypeLike
+
+from refimpl.arith.xla.fences import refuse_derivative
+
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Operation:
+    """A function of floats of one dtype, in versions that all give the same bits.
+
+    Attributes:
+        portable: For any platform with IEEE doubles.
+        on_this_cpu: May rely on this host and this JAX, so it is never exported.
+        on_integers: For a TPU, a function of `softfloat`.
+        compact: What a TPU otherwise emulates, if not `portable`.
+        dtype: The result's, if it is not the operands'.
+    """
+
+    name: str
+    portable: Callable[..., Array]
+    on_this_cpu: Callable[..., Array] | None = None
+    on_integers: Callable[..., Array] | None = None
+    compact: Callable[..., Array] | None = None
+    dtype: DTypeLike | None = None
+
+    def __call__(self, *operands: ArrayLike) -> Array:
+        dtype = jnp.result_type(*operands)
+        return operation_p.bind(*(jnp.asarray(x, dtype) for x in operands), operation=self)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def platforms_of(context: mlir.LoweringRuleContext) -> tuple[str, ...]:
+    """What is being lowered for. Only an export has several."""
+    return tuple(context.platforms or context.module_context.platforms)
+
+
+def stays_on_this_cpu(context: mlir.LoweringRuleContext) -> bool:
+    """Whether the program may rely on this host and this JAX."""
+    is_exported = context.module_context.lowering_parameters.for_export
+    return platforms_of(context) == ("cpu",) and not is_exported
+
+
+def with_x64(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Call it with 64-bit types, and with `jit` in force.
+
+    Lowering itself must keep the user's setting, which types an export's platform index.
+    """
+
+    def call(*arguments: Any) -> Result:
+        with jax.enable_x64(True), jax.disable_jit(False):
+            return function(*arguments)
+
+    return call
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(operation: Operation, *operands: Array) -> Array:
+    return operation_p.bind(*operands, operation=operation)
+
+
+def _evaluate(*operands: Array, operation: Operation) -> Array:
+    return with_x64(_compiled)(operation, *operands)
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_type(*operands: Any, operation: Operation) -> Any:
+    """That of a sum, which also settles sharding and `shard_map`'s varying axes."""
+    with jax.enable_x64(True):
+        (total,) = jax.make_jaxpr(lambda *xs: functools.reduce(jnp.add, xs))(*operands).out_avals
+    return total.update(dtype=jnp.dtype(operation.dtype or total.dtype), weak_type=False)
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, operation: Operation
+) -> tuple[Array, int]:
+    rank = max(jnp.ndim(x) + (axis is None) for x, axis in zip(operands, axes, strict=True))
+
+    def aligned(x: Array, axis: int | None) -> Array:
+        if axis is None:
+            return x
+        return jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, 1 + rank - x.ndim))
+
+    with jax.enable_x64(True):
+        return operation_p.bind(*map(aligned, operands, axes), operation=operation), 0
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, operation: Operation) -> Any:
+    version = (stays_on_this_cpu(context) and operation.on_this_cpu) or operation.portable
+    return mlir.lower_fun(_traced_once(version), multiple_results=False)(context, *operands)
+
+
+@functools.cache
+def _traced_once(version: Callable[..., Array]) -> Callable[..., Array]:
+    return with_x64(jax.jit(version))
+
+
+operation_p = Primitive("refimpl_operation")
+operation_p.def_impl(_evaluate)
+operation_p.def_abstract_eval(_result_type)
+batching.primitive_batchers[operation_p] = _batch
+ad.primitive_jvps[operation_p] = refuse_derivative
+mlir.register_lowering(operation_p, _lower)

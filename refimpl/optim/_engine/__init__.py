@@ -1,0 +1,1 @@
+"""Makes a rule an Optax transform: leaves, hyperparameters, shards, and all tuning."""

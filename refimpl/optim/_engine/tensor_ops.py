@@ -1,0 +1,141 @@
+"""The tensor operations that PyTorch's for-loop and foreach optimizers are made of.
+
+Each computes in the working precision, and rounds its result to the tensor's dtype.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from refimpl.arith import Arithmetic
+from refimpl.optim._engine import expressions
+from refimpl.optim._engine.constants import Constants
+from refimpl.optim._engine.placement import Mask, Tensor
+
+# An iteration of the CPU's loop takes two AVX2 vectors.
+_BYTES_PER_ITERATION = 64
+# A thread gets about this many elements, or more.
+_GRAIN = 32768
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorOps:
+    """The CPU's. Tensors come from `ar.load` or from a method. Scalars are doubles."""
+
+    ar: Arithmetic
+    tensor: Tensor
+    foreach: bool
+    threads: int
+
+    def rounded(self, x: Array) -> Array:
+        """What a tensor keeps of `x`."""
+        ar, dtype = self.ar, self.tensor.dtype
+        return x if dtype == ar.dtype else ar.load(ar.store(x, dtype))
+
+    def add(self, a: Array, b: Array, alpha: Array) -> Array:
+        """`a.add(b, alpha=alpha)`. In half precision, the tail rounds the product."""
+        ar, alpha = self.ar, self._narrow(alpha)
+        if self.tensor.dtype != ar.dtype and (tail := self._tail()) is not None:
+            b = jnp.where(tail, self.rounded(ar.mul(b, alpha)), b)
+            alpha = jnp.where(tail, ar.load(1.0), alpha)
+        return self.rounded(ar.fma(b, alpha, a))
+
+    def l2_decay(self, g: Array, p: Array, c: Constants) -> Array:
+        """`g.add(p, alpha=weight_decay)`, which upstream skips at a decay of 0."""
+        if "weight_decay" not in c:
+            return g
+        return c.if_set("weight_decay", self.add(g, p, c.weight_decay), g)
+
+    def one_minus(self, scalar: Array) -> Array:
+        """`1 - scalar.to(dtype)`, of a tensor with one element."""
+        ar = self.ar
+        return ar.double(self.rounded(ar.sub(ar.load(1.0), self.rounded(ar.load(scalar)))))
+
+    def clone_where(self, condition: Array, a: Array, otherwise: Array) -> Array:
+        """`a.clone() if condition else otherwise`"""
+        return jnp.where(condition, self.ar.copy(a), otherwise)
+
+    def shift(self, a: Array, scalar: Array) -> Array:
+        """`a.add_(scalar)`"""
+        return self.rounded(self.ar.add(a, self._narrow(scalar)))
+
+    def scale(self, a: Array, scalar: Array, narrows: Array | bool = True) -> Array:
+        """`a.mul_(scalar)`. `_foreach_mul_` first rounds a Python float to the dtype."""
+        factor = self.ar.load(scalar)
+        if self.foreach:
+            factor = jnp.where(narrows, self._narrow(scalar), factor)
+        return self.rounded(self.ar.mul(a, factor))
+
+    def div(self, a: Array, scalar: Array) -> Array:
+        """`a / scalar`"""
+        return self.rounded(self.ar.div(a, self.ar.load(scalar)))
+
+    def sqrt(self, a: Array) -> Array:
+        """The nearest root. In f32 and f64 the CPU's `torch.sqrt` may give a neighbour of it."""
+        return self.rounded(self.ar.sqrt(a))
+
+    def maximum(self, a: Array, b: Array) -> Array:
+        """`torch.maximum`, in which a NaN spreads."""
+        return expressions.maximum(self.ar, a, b)
+
+    def lerp(self, a: Array, b: Array, weight: Array) -> Array:
+        """`a.lerp_(b, weight)`"""
+        weight = self.ar.load(weight)
+        return self.rounded(expressions.lerp(self.ar, a, b, weight, in_tail=self._tail()))
+
+    def add_square(self, a: Array, b: Array, value: Array | None = None) -> Array:
+        """`a.addcmul_(b, b, value=value)`"""
+        scaled = b if value is None else self.ar.mul(self.ar.load(value), b)
+        return self.rounded(self.ar.fma(scaled, b, a))
+
+    def addcdiv(self, a: Array, b: Array, c: Array, value: Array | None = None) -> Array:
+        """`a.addcdiv_(b, c, value=value)`"""
+        scaled = b if value is None else self.ar.mul(self.ar.load(value), b)
+        return self.rounded(self.ar.add(a, self.ar.div(scaled, c)))
+
+    def _narrow(self, scalar: Array) -> Array:
+        return self.rounded(self.ar.load(scalar))
+
+    def _tail(self) -> Mask:
+        """In each thread's share of the tensor, the elements after the last full iteration."""
+        size, width = self.tensor.size, _BYTES_PER_ITERATION // self.tensor.dtype.itemsize
+        share = -(-size // min(self.threads, -(-size // _GRAIN)))
+        if not (size % width or share % width):
+            return None
+        index_type = jnp.int32 if size < 2**31 else jnp.int64
+        index = jnp.zeros((), index_type)
+        for length, along in self.tensor.indices(index_type):
+            index = index * length + along
+        last = (size - 1) // share * share
+        in_last = index >= size - (size - last) % width
+        if not last:
+            return in_last
+        return jnp.where(index < last, index % share >= share - share % width, in_last)
+
+
+class GpuOps(TensorOps):
+    """The foreach kernels, which keep every scalar in the working precision."""
+
+    def add(self, a: Array, b: Array, alpha: Array) -> Array:
+        return self.rounded(self.ar.fma(b, self.ar.load(alpha), a))
+
+    def add_square(self, a: Array, b: Array, value: Array | None = None) -> Array:
+        if value is None:
+            return super().add_square(a, b)
+        ar, value = self.ar, self.ar.load(value)
+        # At a value of 1, the square is what is fused.
+        is_one = value == 1
+        factors = jnp.where(is_one, b, value), jnp.where(is_one, b, ar.mul(b, b))
+        return self.rounded(ar.fma(*factors, a))
+
+    def addcdiv(self, a: Array, b: Array, c: Array, value: Array | None = None) -> Array:
+        if value is None:
+            return super().addcdiv(a, b, c)
+        return self.rounded(self.ar.fma(self.ar.load(value), self.ar.div(b, c), a))
+
+    def _narrow(self, scalar: Array) -> Array:
+        return self.ar.load(scalar)
+
+    def _tail(self) -> Mask:
+        return jnp.asarray(True)  # `lerp` is the scalar one throughout.

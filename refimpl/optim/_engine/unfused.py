@@ -1,0 +1,104 @@
+"""What PyTorch's for-loop and foreach optimizers have in common: `fused=False`."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from refimpl.arith import Arithmetic, Double
+from refimpl.optim._engine.constants import Constants
+from refimpl.optim._engine.elementwise import ElementwiseRule
+from refimpl.optim._engine.hyper import Hyperparameter
+from refimpl.optim._engine.libraries import SINGLE
+from refimpl.optim._engine.placement import Tensor
+from refimpl.optim._engine.python_numbers import Number
+from refimpl.optim._engine.rule import Doubles, Inputs, Layout, Slots, Stored
+from refimpl.optim._engine.settings import Settings
+from refimpl.optim._engine.tensor_ops import GpuOps, TensorOps
+from refimpl.optim._engine.transform import Adapter, Transform, from_rule
+
+# Among the hyperparameters, for one that stands for a tensor of so many bits.
+_TENSOR = "{}/tensor{}"
+
+
+def tensor_bits(c: Constants, name: str) -> int:
+    """The width of a hyperparameter that stands for a tensor, or 0 for a Python float."""
+    return next((bits for bits in (32, 64) if _TENSOR.format(name, bits) in c), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unfused(ElementwiseRule):
+    """`constants` and `operations` read as upstream's Python does, a line for each call.
+
+    In `constants`, the hyperparameters and `t` are `Number`s.
+    """
+
+    foreach: bool = dataclasses.field(kw_only=True)
+    threads: int = dataclasses.field(kw_only=True)
+
+    @property
+    def can_bundle(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def operations(self, ops: TensorOps, p: Array, g: Array, state: Slots, c: Constants) -> Stored:
+        """As `formula`, but `c` gives doubles: each operation rounds them in its own way."""
+
+    def formula(
+        self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
+    ) -> Stored:
+        ops = (GpuOps if self.build.on_gpu else TensorOps)(ar, tensor, self.foreach, self.threads)
+        c = Constants(c.doubles)
+        if "inverse_scale" in c:
+            g = ops.scale(g, c.inverse_scale, narrows=False)
+        return self.operations(ops, p, g, state, c)
+
+    def _derived(self, hyper: Doubles, t: Array, step: Array) -> Doubles:
+        h: Constants = Constants(hyper, lambda name, x: Number(x, tensor_bits(h, name), step))
+        derived = self.constants(h, Number(t, 0, step))
+        return {name: x.value if isinstance(x, Number) else x for name, x in derived.items()}
+
+    def apply(self, ar: Arithmetic, stored: Stored, inputs: Inputs, layout: Layout) -> Stored:
+        if inputs.grad_scale is not None:
+            # `GradScaler.unscale_` multiplies, by a reciprocal in f32.
+            inverse = SINGLE.double(SINGLE.div(SINGLE.load(1.0), SINGLE.load(inputs.grad_scale)))
+            scalars = inputs.scalars | {"inverse_scale": inverse}
+            inputs = inputs._replace(grad_scale=None, scalars=scalars)
+        return super().apply(ar, stored, inputs, layout)
+
+
+class _UnfusedAdapter(Adapter):
+    def doubles(self, overrides: dict[str, Hyperparameter], count: Array) -> dict[str, Double]:
+        doubles = super().doubles(overrides, count)
+        if self.rule.build.on_gpu:  # There, upstream takes tensors only with `capturable`.
+            return doubles
+        for name, value in (self.hyperparameters | overrides).items():
+            if bits := _bits_as_tensor(value):
+                doubles[_TENSOR.format(name, bits)] = doubles[name]
+        return doubles
+
+
+def _bits_as_tensor(value: Any) -> int:
+    if not hasattr(value, "dtype") or not jnp.issubdtype(value.dtype, jnp.floating):
+        return 0
+    # With x64, a Python float crosses `jit` whole, as a weakly typed array.
+    is_python_float = isinstance(value, float) or getattr(value, "weak_type", False)
+    return 0 if value.dtype == jnp.float64 and is_python_float else 8 * value.dtype.itemsize
+
+
+def dense_transform(
+    kind: type[ElementwiseRule],
+    flags: dict[str, bool],
+    settings: Settings,
+    **hyperparameters: Hyperparameter,
+) -> Transform:
+    """The transform of a rule of PyTorch's, whose fields are `flags`."""
+    fields: dict[str, Any] = {name: bool(flag) for name, flag in flags.items()}
+    fields["build"] = settings.build
+    if not issubclass(kind, Unfused):
+        return from_rule(kind(**fields), settings, **hyperparameters)
+    foreach = bool(settings.foreach) or settings.build.on_gpu
+    rule = kind(**fields, foreach=foreach, threads=settings.threads or 1)
+    return _UnfusedAdapter(rule, settings, hyperparameters).transform()
