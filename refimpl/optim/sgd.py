@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -61,28 +60,22 @@ class SGD(ElementwiseRule):
         return {"undamped": SCALARS.sub(SCALARS.load(1.0), h.dampening), "is_first": t == 1}
 
     def formula(
-        self,
-        ar: Arithmetic,
-        p: Array,
-        g: Array,
-        state: Slots,
-        c: Constants,
-        tensor: Tensor,
-        stored: Callable[[Array], Array] = lambda x: x,
+        self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
     ) -> Stored:
-        g, new = stored(l2_decay(ar, g, p, c)), {}
+        g, new = l2_decay(ar, g, p, c), Slots()
         if "momentum" in c:
-            new["momentum_buffer"] = buffer = sum_of_products(
-                ar,
-                (g, self.undamped(ar, c)),
-                (state["momentum_buffer"], c.momentum),
-                fuse_second=self.fuses_the_buffer(tensor, c),
-                unless=(c.is_first, g),
-            )
-            g = stored(ar.fma(buffer, c.momentum, g) if self.nesterov else buffer)
-        return multiply_add(
-            ar, g, -c.learning_rate, p, rounded=self.rounds_the_step(tensor, c)
-        ), new
+            g, new = self.with_momentum(ar, g, state["momentum_buffer"], c, tensor)
+        p = multiply_add(ar, g, -c.learning_rate, p, rounded=self.rounds_the_step(tensor, c))
+        return p, new
+
+    def with_momentum(
+        self, ar: Arithmetic, g: Array, buffer: Array, c: Constants, tensor: Tensor
+    ) -> tuple[Array, Slots]:
+        products = (g, self.undamped(ar, c)), (buffer, c.momentum)
+        fuse_second = self.fuses_the_buffer(tensor, c)
+        buffer = sum_of_products(ar, *products, fuse_second=fuse_second, unless=(c.is_first, g))
+        g = ar.fma(buffer, c.momentum, g) if self.nesterov else buffer
+        return g, {"momentum_buffer": buffer}
 
     def undamped(self, ar: Arithmetic, c: Constants) -> Array:
         return c.undamped
@@ -118,19 +111,14 @@ class GpuSGDInDouble(GpuSGD):
     """The same function up to torch 2.10: each line is in double, and rounded as it is stored."""
 
     def formula(
-        self,
-        ar: Arithmetic,
-        p: Array,
-        g: Array,
-        state: Slots,
-        c: Constants,
-        tensor: Tensor,
-        *_: Any,
+        self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
     ) -> Stored:
         d, h, widen, assign = in_double(ar, c)
-        p, g, state = jax.tree.map(widen, (p, g, state))
-        new = super().formula(d, p, g, state, h, tensor, stored=lambda x: widen(assign(x)))
-        return jax.tree.map(assign, new)
+        g, new = assign(l2_decay(d, widen(g), widen(p), h)), Slots()
+        if "momentum" in c:
+            buffer = widen(state["momentum_buffer"])
+            g, new = jax.tree.map(assign, self.with_momentum(d, widen(g), buffer, h, tensor))
+        return assign(d.fma(widen(g), -h.learning_rate, widen(p))), new
 
 
 @dataclasses.dataclass(frozen=True)

@@ -233,7 +233,7 @@ def test_torchs_memory_is_never_shared():
 def test_other_optimizers_are_refused(name):
     model = TorchModel()
     optimizer = getattr(torch.optim, name)(model.named_parameters())
-    with pytest.raises(ValueError, match="of none of PyTorch's Adagrad, Adam, AdamW, .*SGD"):
+    with pytest.raises(ValueError, match=r"of none of PyTorch's Adagrad, Adam, AdamW, .*SGD"):
         checkpoint.from_torch(model.state_dict(), optimizer.state_dict())
 
 

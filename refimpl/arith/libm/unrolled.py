@@ -1,4 +1,4 @@
-"""Runs a tape's formula in doubles as one fused expression: a GPU launches each iteration of a loop."""
+"""Runs a tape's formula in doubles as one fused expression: on a GPU, a loop launches kernels."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

@@ -49,7 +49,7 @@ def in_pieces(kernel: Kernel, ar: Arithmetic, old: Stored, inputs: Inputs) -> St
         return kernel(ar, jax.tree.map(read, stored), inputs._replace(grad=read(inputs.grad)))
 
     def iteration(state: tuple[Stored, Array, Stored]) -> tuple[Stored, Array, Stored]:
-        # Reading only after writing leaves XLA no reason to copy the whole vector at each iteration.
+        # Reading only after writing leaves XLA no reason to copy the whole vector each time.
         stored, start = _written(*state), state[1] + piece
         return stored, start, computed(stored, start, piece)
 

@@ -149,7 +149,7 @@ class Adapter:
             (new_params[i], slots[i]), steps[i] = done
         fields = dict.fromkeys(state._fields) | {"count": optax.safe_increment(state.count)}
         for name, column in self._columns(steps, slots).items():
-            fields[name] = jax.tree.structure(getattr(state, name)).unflatten(column)
+            fields[name] = jax.tree.unflatten(jax.tree.structure(getattr(state, name)), column)
         return leaves.unflatten(new_params), self.rule.state_type(**fields)
 
     def update(
