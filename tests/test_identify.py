@@ -225,7 +225,7 @@ def test_a_table_with_eps_inside_the_root(tmp_path):
     steps = Recording(open_trace(tmp_path / "a.safetensors"))
     trial = Trial("", [steps])
     for kernel in embeddings.tables(steps.parts):
-        if kernel.keywords == {"match": "cpu"}:
+        if kernel.keywords["match"] == "cpu" and "opmath" not in kernel.keywords:
             kernels.search(trial, steps.parts, kernel)
     assert values(trial.finding(), "refimpl.TableBatchedEmbedding", "eps") == {"inside the root"}
 

@@ -10,6 +10,7 @@ from parity.identify.kernels import Kernel
 from parity.identify.leaves import uses
 from parity.trace.reader import Part
 from refimpl.arith import Arithmetic
+from refimpl.embedding.tables.rules import for_tables
 from refimpl.optim._engine.rule import Doubles
 
 # These kernels did not change with torch 2.11.
@@ -50,7 +51,8 @@ def tables(parts: list[Part]) -> Iterator[Kernel]:
             yield departing(options=claimed | {option: mode}, edit=edit)
         # The CPU's element-wise Adagrad takes its root in doubles, out of `_EpsInside`'s reach.
         if name != "table_sgd" and (name, match) != ("table_adagrad", "cpu"):
-            yield departing(options=claimed | {"eps": "inside the root"}, patch=_with_eps_inside)
+            keywords = kernel.keywords | {"vary_optimizer": _with_eps_inside}
+            yield departing(options=claimed | {"eps": "inside the root"}, keywords=keywords)
 
 
 def _with(field: str, changes: dict[str, Any], part: Part) -> Part:
@@ -91,9 +93,8 @@ def _rule_with_eps_inside(kind: type) -> type:
     return Rule
 
 
-def _with_eps_inside(replayer: Any) -> Any:
-    adapter = replayer._tbe._optimizer
+def _with_eps_inside(optimizer: Any) -> Any:
+    adapter = for_tables(optimizer)
     kind: type = type(adapter.rule)
     rule = _rule_with_eps_inside(kind)(**vars(adapter.rule))
-    replayer._tbe._optimizer = dataclasses.replace(adapter, rule=rule)
-    return replayer
+    return dataclasses.replace(adapter, rule=rule).transform()

@@ -28,7 +28,6 @@ class Kernel:
     keywords: dict[str, Any]
     edit: Callable[[Part], Part] = lambda part: part
     departs: bool = False
-    patch: Callable[[StepFunction], StepFunction] = lambda take_step: take_step
 
 
 def search(trial: Trial, parts: list[Part], kernel: Kernel) -> None:
@@ -76,9 +75,7 @@ def _supposed(kernel: Kernel, part: Part) -> Part:
 
 def _candidate(kernel: Kernel, defects: Sequence[Defect], subnormals: str) -> Candidate:
     def right(part: Part) -> StepFunction:
-        return kernel.patch(
-            family_of(part).build(part, kernel.keywords | {"subnormals": subnormals})
-        )
+        return family_of(part).build(part, kernel.keywords | {"subnormals": subnormals})
 
     def build(part: Part) -> StepFunction:
         return with_defects(right, defects)(_supposed(kernel, part))

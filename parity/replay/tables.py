@@ -102,7 +102,10 @@ def _module(
     options, plain = part.options, {"table_sgd": refimpl.sgd, "table_adagrad": refimpl.adagrad}
     factory: Any = plain.get(part.kernel, refimpl.rowwise_adagrad)
     rates = {name: scalars[name] for name in _hyperparameters(part)}
-    optimizer = factory(**rates, **options["optimizer"], **keywords)
+    # `identify` tries variants of the rule that no option gives.
+    keywords = dict(keywords)
+    vary = keywords.pop("vary_optimizer", lambda optimizer: optimizer)
+    optimizer = vary(factory(**rates, **options["optimizer"], **keywords))
     return refimpl.TableBatchedEmbedding(
         options["tables"],
         optimizer=optimizer,
