@@ -15,6 +15,7 @@ from refimpl.optim.adagrad import adagrad
 from refimpl.optim.adam import adam, adamw
 from refimpl.optim.combine import chain, partition
 from refimpl.optim.counter import adagradw
+from refimpl.optim.rmsprop import rmsprop
 from refimpl.optim.rowwise import rowwise_adagrad
 from refimpl.optim.sgd import sgd
 
@@ -38,6 +39,7 @@ __all__ = [
     "partition",
     "permute_multi_embedding",
     "reductions",
+    "rmsprop",
     "rowwise_adagrad",
     "sgd",
     "tabulated",
