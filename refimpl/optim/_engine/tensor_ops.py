@@ -7,6 +7,7 @@ import dataclasses
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from refimpl.arith import Arithmetic
 from refimpl.optim._engine import expressions
@@ -84,7 +85,7 @@ class TensorOps:
         weight = self.ar.load(weight)
         return self.rounded(expressions.lerp(self.ar, a, b, weight, in_tail=self._tail()))
 
-    def add_square(self, a: Array, b: Array, value: Array | None = None) -> Array:
+    def add_square(self, a: Array, b: Array, value: ArrayLike | None = None) -> Array:
         """`a.addcmul_(b, b, value=value)`"""
         scaled = b if value is None else self.ar.mul(self.ar.load(value), b)
         return self.rounded(self.ar.fma(scaled, b, a))
@@ -120,7 +121,7 @@ class GpuOps(TensorOps):
     def add(self, a: Array, b: Array, alpha: Array) -> Array:
         return self.rounded(self.ar.fma(b, self.ar.load(alpha), a))
 
-    def add_square(self, a: Array, b: Array, value: Array | None = None) -> Array:
+    def add_square(self, a: Array, b: Array, value: ArrayLike | None = None) -> Array:
         if value is None:
             return super().add_square(a, b)
         ar, value = self.ar, self.ar.load(value)
