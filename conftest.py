@@ -1,12 +1,23 @@
-"""Marks the tests that need Flax's `nnx`, and leaves them out on a JAX that it cannot import."""
+"""Keeps compiled programs, and leaves out the tests of Flax's `nnx` where it cannot be imported."""
 
 import importlib
+import os
 import re
 from pathlib import Path
 
 import jax
 
+pytest_plugins = ["tests.full"]
+
 ROOT = Path(__file__).parent
+
+# Nearly all the time goes to XLA. Workers, subprocesses and later runs share what it compiles;
+# `pytest --cache-clear` starts afresh.
+CACHE = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache/d/compiled"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", CACHE)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
 IMPORTS_NNX = re.compile(r"^(from|import) (flax\b.*\bnnx|refimpl\b.*\bnn)\b", re.MULTILINE)
 NEED_NNX = {
     *ROOT.glob("refimpl/nn/**/*.py"),
