@@ -75,6 +75,7 @@ def test_a_state_with_its_parameters_annotations_on_every_field_still_opens(tmp_
     [
         (refimpl.adamw(amsgrad=True, mask={"w": True}), 3),
         (refimpl.sgd(), 0),
+        (refimpl.rmsprop(centered=True), 2),
         (refimpl.adagradw(), 0),
         (refimpl.chain(refimpl.clip_grad_norm(1.0), refimpl.adagrad()), 1),
         (refimpl.partition({"all": refimpl.sgd(momentum=0.5)}, lambda _: {"w": "all"}), 1),

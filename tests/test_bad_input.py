@@ -45,6 +45,8 @@ PARAMS = {"w": jnp.ones((3, 2)), "b": jnp.ones(2)}
             "max_norm needs",
         ),
         (refimpl.adagradw, {"eps": -1}, "eps must be in"),
+        (refimpl.rmsprop, {"decay": -1}, "decay must be in"),
+        (refimpl.rmsprop, {"match": "cuda-2.10"}, "not reproduced for match"),
     ],
 )
 def test_bad_hyperparameters(factory, options, message):
@@ -87,6 +89,7 @@ def test_bad_parameters(options, params, message):
         (refimpl.adam, {"active": {"w": True}}, "active has no entry"),
         (refimpl.adam, {"learning_rate": lambda _: jnp.float16(1)}, "float16, too narrow"),
         (refimpl.sgd, {"momentum": 0.9}, "needs a buffer"),
+        (refimpl.rmsprop, {"momentum": 0.9}, "needs a buffer"),
         (refimpl.adagradw, {"rows": [3]}, "holds the id 3, but there are 2 rows"),
         (refimpl.adagradw, {"rows": [-1]}, "holds the id -1"),
         (refimpl.adagradw, {"rows": np.array([2**32])}, "holds the id 4294967296"),

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ FACTORIES = [
     refimpl.adagrad,
     refimpl.rowwise_adagrad,
     refimpl.adagradw,
+    # So that its first step, like the others', is about the learning rate.
+    pytest.param(functools.partial(refimpl.rmsprop, decay=0.001), id="rmsprop"),
 ]
 each_optimizer = pytest.mark.parametrize("factory", FACTORIES)
 

@@ -1,4 +1,4 @@
-"""Behaviour of the four dense optimizers. Their bits are checked by the goldens and live tests."""
+"""Behaviour of the dense optimizers. Their bits are checked by the goldens and live tests."""
 
 import itertools
 
@@ -18,6 +18,7 @@ DENSE = {
     "adamw": lambda **kw: refimpl.adamw(0.01, **kw),
     "sgd": lambda **kw: refimpl.sgd(0.01, momentum=0.9, dampening=0.1, weight_decay=0.1, **kw),
     "adagrad": lambda **kw: refimpl.adagrad(0.01, lr_decay=0.1, weight_decay=0.1, **kw),
+    "rmsprop": lambda **kw: refimpl.rmsprop(0.01, momentum=0.9, centered=True, **kw),
 }
 LARGE = NATIVE_FROM_SIZE + 7
 

@@ -202,6 +202,7 @@ KERNELS = {
     "adagrad": dense_step(refimpl.adagrad(initial_accumulator_value=0.1), "bfloat16"),
     "adamw-loop": dense_step(refimpl.adamw(np.float32(0.1), fused=False)),
     "adagrad-foreach": dense_step(refimpl.adagrad(fused=False, foreach=True), "bfloat16"),
+    "rmsprop": dense_step(refimpl.rmsprop(momentum=0.9, centered=True)),
     "adagradw": dense_step(refimpl.adagradw(counter_halflife=5)),
     "clip": dense_step(refimpl.chain(refimpl.clip_grad_norm(1.0), refimpl.sgd())),
     "table-doubles": table_step(refimpl.adagrad(opmath="float64"), pooling="mean"),

@@ -27,6 +27,7 @@ OPTIMIZERS = {
     "cuda-adam": refimpl.adam(0.1, weight_decay=0.3, layout=LAYOUT, match="cuda"),
     "sgd": refimpl.sgd(0.1, momentum=0.9, dampening=0.3, layout=LAYOUT),
     "unfused-adagrad": refimpl.adagrad(0.1, weight_decay=0.3, fused=False, layout=LAYOUT),
+    "rmsprop": refimpl.rmsprop(0.1, momentum=0.9, layout=LAYOUT),
 }
 CLIPPED = refimpl.chain(refimpl.clip_grad_norm(1.0, layout=LAYOUT), OPTIMIZERS["sgd"])
 
@@ -71,6 +72,7 @@ on_one_device = functools.cache(lambda tx: train(tx)[0])
         ("sgd", 1, "explicit"),
         ("sgd", 8, "auto"),
         ("unfused-adagrad", 4, "shard_map"),
+        ("rmsprop", 2, "auto"),
     ],
 )
 def test_a_sharded_step_changes_no_bit_and_gathers_nothing(name, devices, mode):

@@ -130,6 +130,10 @@ def adagrad(model):
     return torch.optim.Adagrad(model.parameters(), 0.1, 0.01, 0.3, 0.2, fused=True)
 
 
+def rmsprop(model):
+    return torch.optim.RMSprop(model.parameters(), 0.1, 0.9, momentum=0.5, centered=True)
+
+
 def resume(model, optimizer, path, written):
     saved = into_torch(path, written)
     model.load_state_dict(saved[0])
@@ -144,6 +148,7 @@ def resume(model, optimizer, path, written):
         (sgd, "float32", ".pt", [], torch.channels_last),
         (lambda model: sgd(model, None), "bfloat16", ".safetensors", ["fc.weight"], None),
         (adagrad, "float32", ".npz", [], None),
+        (rmsprop, "bfloat16", ".pt", [], None),
     ],
 )
 def test_a_dense_run_goes_through_jax_and_back(tmp_path, build, dtype, suffix, late, memory_format):
@@ -229,7 +234,7 @@ def test_torchs_memory_is_never_shared():
         assert_same_dict(as_torch, expected)
 
 
-@pytest.mark.parametrize("name", ["RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta", "SparseAdam"])
+@pytest.mark.parametrize("name", ["NAdam", "RAdam", "Adamax", "Adadelta", "SparseAdam"])
 def test_other_optimizers_are_refused(name):
     model = TorchModel()
     optimizer = getattr(torch.optim, name)(model.named_parameters())

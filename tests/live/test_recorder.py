@@ -146,7 +146,7 @@ def test_what_cannot_be_recorded(tmp_path, model):
     fused = torch.optim.Adam(model.parameters(), fused=True)
     (tmp_path / "taken").write_text("precious")
     for source, path, options, message in [
-        (torch.optim.RMSprop(model.parameters()), "t", {}, "cannot record RMSprop"),
+        (torch.optim.LBFGS(model.parameters()), "t", {}, "cannot record LBFGS"),
         (model, "t", {}, "cannot record Linear"),
         (fused, "taken", {}, "exists"),
         (fused, "t", {"steps": []}, "at least one step"),
