@@ -1,21 +1,95 @@
 """The code in the docs runs, or comes from an example that does."""
 
 import re
+import shlex
 import textwrap
 from pathlib import Path
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
+import pytest
 
 import refimpl
-from tests.helpers import assert_same_bits, random
+from parity.cli import main
+from tests.helpers import assert_same_bits
 
 ROOT = Path(__file__).parents[1]
 
 
 def blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def run(page, *numbers):
+    names = {}
+    for number in numbers:
+        exec(blocks(page)[number], names)
+    return names
+
+
+def assert_quoted(page, printed):
+    """The page's first listing is `printed`, where `...` stands for any text."""
+    listing = re.search(r"```\n(?:\$ .*\n)?((?:.*\n)+?)```", without_code(page))[1]
+    pattern = ".*".join(map(re.escape, listing.strip().split("...")))
+    assert re.match(pattern, printed, re.DOTALL), printed
+
+
+def without_code(page):
+    return re.sub(r"```\w+\n.*?```", "", (ROOT / "docs" / page).read_text(), flags=re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("page", "numbers"),
+    [
+        ("arithmetic.md", [0]),
+        ("embeddings.md", [1, 2]),
+        ("reductions.md", [0, 1, -1]),
+        ("roundings.md", [0]),
+        ("testing.md", [0, 1]),
+    ],
+)
+def test_examples_keep_their_assertions(page, numbers):
+    assert "assert" in blocks(page)[numbers[-1]]
+    run(page, *numbers)
+
+
+@pytest.mark.parametrize("page", ["index.md", "optimizers.md", "traces.md"])
+def test_examples_print_what_their_comments_say(page, capsys):
+    run(page, 0)
+    comments = re.findall(r"^print\(.*  # (.*)", blocks(page)[0], re.MULTILINE)
+    assert comments
+    assert capsys.readouterr().out.splitlines() == comments
+
+
+def test_diff_gives_the_report_on_its_page(capsys):
+    run("diff.md", 0, 1)
+    assert_quoted("diff.md", capsys.readouterr().out)
+
+
+def test_identify_gives_the_report_on_its_page(capsys):
+    run("identify.md", 0)
+    assert main(["identify", "run.safetensors"]) == 0
+    assert_quoted("identify.md", capsys.readouterr().out)
+
+
+def test_hlo_gives_the_report_on_its_page(capsys):
+    Path("model.py").write_text(blocks("hlo.md")[0])
+    command = re.search(r"^\$ parity (.*)", without_code("hlo.md"), re.MULTILINE)[1]
+    assert main(shlex.split(command)) == 1
+    assert_quoted("hlo.md", capsys.readouterr().out)
+
+
+def test_a_kernel_passes_and_fails_as_its_page_says():
+    names = run("testing.md", 0)
+    (golden,) = names["goldens"]("sgd", dtype="float32", without=["momentum"])
+    names["test_sgd"](golden)
+    with pytest.raises(AssertionError) as failure:
+        golden.check(lambda param, grad, lr: param - np.float32(lr) * grad)
+    assert_quoted("testing.md", f"AssertionError: {failure.value}")
 
 
 def test_the_porting_guide_quotes_its_examples():
@@ -25,22 +99,16 @@ def test_the_porting_guide_quotes_its_examples():
         assert any(textwrap.indent(block, " " * depth) in examples for depth in (0, 4, 8)), block
 
 
-def test_the_sharded_tables_are_saved_and_restored(tmp_path):
-    names = {"jax": jax, "ocp": ocp, "refimpl": refimpl, "folder": tmp_path, "step": 1}
-    names["tables"] = [np.zeros((1_000_000, 8), np.float32), random(0, (20, 8))]
-    names["indices"], names["offsets"] = np.full((4, 2), 5), np.tile(np.arange(3), (4, 1))
-    names["grad_out"] = random(0, (4, 16))
-    _, train, move = blocks("sharding.md")
-    exec(train, names)
+def test_the_sharded_tables_are_saved_and_restored():
+    names = run("sharding.md", 0, 2)
     saved = names["state"]
-    exec(move, names)
+    exec(blocks("sharding.md")[3], names)
     assert names["state"].weights[0].sharding.num_devices == 2
     assert_same_bits(names["state"], saved)
 
 
 def test_the_readme_takes_a_step():
-    names = {}
-    exec(blocks("../README.md")[0], names)
+    names = run("../README.md", 0)
     np.testing.assert_allclose(names["params"]["w"], 1 - 1e-3 - 1e-5, rtol=1e-6)
 
 
@@ -53,6 +121,12 @@ def test_links_lead_somewhere():
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             assert anchor in slugs, f"{page.name}: {name}#{anchor}"
+
+
+@pytest.mark.parametrize("contents", ["README.md", "docs/index.md"])
+def test_every_page_is_listed(contents):
+    links = re.findall(r"\]\((?:docs/)?([^)#]*)", (ROOT / contents).read_text())
+    assert {page.name for page in ROOT.glob("docs/*.md")} - {"index.md"} <= set(links)
 
 
 def test_the_api_reference_has_every_public_subpackage():
