@@ -23,7 +23,8 @@ def record(
     recorder, or the disk fills, it warns once and closes a trace that says why.
 
     Args:
-        source: `Adam`, `AdamW`, `SGD`, `Adagrad` or `SplitTableBatchedEmbeddingBagsCodegen`.
+        source: A `torch.optim` optimizer that refimpl has, or FBGEMM's
+            `SplitTableBatchedEmbeddingBagsCodegen`.
         path: A new folder, which is written as the run goes, or a new `.safetensors` file,
             which is held in memory until the end.
         steps: How many steps to record, or which; the next one is number 0. By default, all.
@@ -38,13 +39,15 @@ def record(
     Raises:
         ValueError: If it shows already that `source` cannot be recorded, or if `path` exists.
     """
-    import torch
+    from parity.errors import InputError
+    from parity.kernels import SPECS
 
-    from parity.oracles.fbgemm_recorder import TableRecorder
-    from parity.oracles.torch_recorder import OptimizerRecorder
-
-    recorder = OptimizerRecorder if isinstance(source, torch.optim.Optimizer) else TableRecorder
-    return recorder(source, path, steps, full_every)
+    watched = [(spec, *spec.watches) for spec in SPECS if spec.watches]
+    for spec, name, _ in watched:
+        if any(kind.__name__ == name for kind in type(source).__mro__):
+            return spec.load("recorder").RECORDER(source, path, steps, full_every)
+    choices = ", or ".join(words for _, _, words in watched)
+    raise InputError(f"cannot record {type(source).__name__}: pass {choices}")
 
 
 def load(path: str | os.PathLike[str]) -> Any:

@@ -1,19 +1,54 @@
-"""Which upstream builds each `match` stands for."""
+"""Which upstream builds each `match` stands for. `refimpl.builds` has their arithmetic."""
 
+import dataclasses
 import re
 from typing import Any
 
-_COVERED = {
-    "device": ("cpu",),
-    "machine": ("x86_64",),
-    "system": ("Linux",),
-    "instruction_set": ("AVX2",),
-}
-_COVERED_RELEASES = {"torch": ((2, 13, 0), (2, 14, 1)), "fbgemm": ((1, 8, 0),)}
-_GPU_RELEASES = {"torch": ((2, 10, 0), (2, 11, 0), (2, 14, 1)), "fbgemm": ((1, 8, 0),)}
+_COVERED_CPU = {"device": "cpu", "machine": "x86_64", "system": "Linux", "instruction_set": "AVX2"}
 _COVERED_GPUS = ("H100", "H200", "MI300X")
-# What `oracles.bag_driver.dot_order` gives where the goldens were recorded.
+# What the bags' `dot_order` gives where the goldens were recorded.
 _COVERED_DOT_ORDER = "6d438e4d"
+
+
+@dataclasses.dataclass(frozen=True)
+class Build:
+    """One `match`.
+
+    Attributes:
+        device: As a trace's provenance names it.
+        order, gpu: The names in `refimpl.reductions` of its eager order, and of a typical GPU's.
+        torch, fbgemm: The releases whose arithmetic refimpl is known to have.
+        before_torch: If it is an older build of its device, the release that replaced it.
+        has_unfused: Whether refimpl reproduces its for-loop or foreach optimizers.
+        approximates_reciprocal: Whether Inductor's kernels divide that way in f32.
+    """
+
+    name: str
+    device: str
+    order: str
+    gpu: str | None = None
+    torch: tuple[tuple[int, ...], ...] = ((2, 10, 0), (2, 11, 0), (2, 14, 1))
+    fbgemm: tuple[tuple[int, ...], ...] = ((1, 8, 0),)
+    before_torch: tuple[int, ...] = ()
+    has_unfused: bool = True
+    approximates_reciprocal: bool = True
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu is not None
+
+
+_ALL = (
+    Build("cpu", "cpu", "TorchCPU", torch=((2, 13, 0), (2, 14, 1))),
+    Build("cuda", "cuda", "TorchCUDA", "H100"),
+    Build("cuda-2.10", "cuda", "TorchCUDA", "H100", before_torch=(2, 11), has_unfused=False),
+    Build("rocm", "rocm", "TorchROCm", "MI300X", approximates_reciprocal=False),
+)
+BUILDS = {build.name: build for build in _ALL}
+MATCHES = tuple(BUILDS)
+CURRENT = tuple(build for build in _ALL if not build.before_torch)
+"""One for each device. Only the fused optimizers differ between releases."""
+CURRENT_GPUS = tuple(build for build in CURRENT if build.on_gpu)
 
 
 def release(version: Any) -> tuple[int, ...]:
@@ -21,17 +56,17 @@ def release(version: Any) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", str(version))[:3])
 
 
-def library_of(provenance: dict[str, Any]) -> str:
-    """Whose kernel a trace is of."""
-    return "fbgemm" if "fbgemm" in provenance else "torch"
+def build_of(provenance: dict[str, Any]) -> Build:
+    """The one that comes nearest to what recorded a trace."""
+    same = [build for build in _ALL if build.device == provenance.get("device")]
+    older = [build for build in same if release(provenance.get("torch")) < build.before_torch]
+    current = next((build for build in same if build in CURRENT), BUILDS["cpu"])
+    return min(older, key=lambda build: build.before_torch, default=current)
 
 
 def match_of(provenance: dict[str, Any]) -> str:
-    """The `match` that comes nearest to this build."""
-    device = provenance.get("device")
-    if device == "cuda" and release(provenance.get("torch")) < (2, 11):
-        return "cuda-2.10"
-    return device if device in ("cuda", "rocm") else "cpu"
+    """Its name."""
+    return build_of(provenance).name
 
 
 def has_another_dot(provenance: dict[str, Any]) -> bool:
@@ -53,13 +88,9 @@ def is_foreign(provenance: dict[str, Any]) -> bool:
 
 
 def _uncovered_keys(provenance: dict[str, Any]) -> list[str]:
-    library = library_of(provenance)
-    if match_of(provenance) == "cpu":
-        keys = [key for key, covered in _COVERED.items() if provenance.get(key) not in covered]
-        releases = _COVERED_RELEASES
-    else:
+    build, library = build_of(provenance), "fbgemm" if "fbgemm" in provenance else "torch"
+    if build.on_gpu:
         keys = [] if any(name in str(provenance.get("gpu")) for name in _COVERED_GPUS) else ["gpu"]
-        releases = _GPU_RELEASES
-    if release(provenance.get(library)) not in releases[library]:
-        keys.append(library)
-    return keys
+    else:
+        keys = [key for key, covered in _COVERED_CPU.items() if provenance.get(key) != covered]
+    return keys + [library] * (release(provenance.get(library)) not in getattr(build, library))

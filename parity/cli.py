@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from parity import collect, report
 from parity.bench import command as bench_command
-from parity.commands import check, record
+from parity.check import command as check_command
+from parity.commands import record
 from parity.diff import command as diff_command
 from parity.errors import InputError
 from parity.hlo import command as hlo_command
@@ -25,11 +26,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("parity", description="Check refimpl against real kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    check.register(commands)
-    record.register(commands)
-    diff_command.register(commands)
-    identify_command.register(commands)
-    bench_command.register(commands)
-    collect.register(commands)
-    hlo_command.register(commands)
+    for command in (
+        check_command,
+        record,
+        diff_command,
+        identify_command,
+        bench_command,
+        collect,
+        hlo_command,
+    ):
+        command.register(commands)
     return parser

@@ -15,8 +15,10 @@ from typing import Any
 
 from parity import goldens, report
 from parity.bench.catalogue import ENTRIES
-from parity.cases import CASES, MATCHES, Case
+from parity.builds import MATCHES
 from parity.errors import InputError
+from parity.kernels import CASES
+from parity.kernels.case import Case
 
 _CHECKOUT = Path(__file__).parent.parent
 _BENCHMARKS = ["dense/adamw-f32", "reduce/sum"]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from parity.cases import Case
 from parity.errors import InputError
+from parity.kernels.case import Case
 from parity.oracles.process import run_oracle
 from parity.trace.format import SUFFIX
 from parity.workers import worker_count
@@ -20,6 +20,11 @@ GOLDEN = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parent.parent / "
 def path_of(case: Case, folder: Path = GOLDEN) -> Path:
     """The file that holds a case's trace."""
     return folder / (case.name + SUFFIX)
+
+
+def is_expected(case: Case, folder: Path = GOLDEN) -> bool:
+    """Whether its trace is there, or should be: only a GPU's may be missing."""
+    return not case.build.on_gpu or path_of(case, folder).exists()
 
 
 def record_goldens(

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from parity.cases import CASES
+from parity.kernels import spec_of
 from parity.verdict import Mismatch, Result, Verdict
 
 _COLOURS = {
@@ -91,10 +91,9 @@ def _traces(results: list[Result], *fields: str) -> Table:
 
 
 def _families(results: list[Result]) -> Table:
-    """The kernels that one driver records are a family."""
     families = collections.defaultdict(list)
     for result in results:
-        families[CASES[result.name].driver].append(result)
+        families[spec_of(result.kernel).package].append(result)
     numbers = (Column(x, justify="right", no_wrap=True) for x in ("steps", *_HEADINGS.values()))
     table = new_table(Column("kernels"), *numbers)
     for family in families.values():

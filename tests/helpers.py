@@ -6,8 +6,8 @@ import numpy as np
 import safetensors.numpy
 
 from parity import compare
-from parity.cases.data import draw
 from parity.cli import main
+from parity.kernels.data import draw
 from parity.trace.patterns import spread
 
 DTYPES = ["float16", "bfloat16", "float32", "float64"]

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 from parity.bench import bits, measure, worker
-from parity.bench.catalogue import ENTRIES, Target
+from parity.bench.catalogue import ENTRIES, decode, encode
 from parity.bench.result import Bits, Ratio, Result, Side, Spread
-from parity.bench.workloads import Dense, Table, Tables, decode, encode
 from parity.cli import main
+from parity.kernels.optimizers.workloads import Dense
+from parity.kernels.tables.workloads import Table, Tables
+from parity.kernels.workload import Target
 
 MACHINE = {
     "processor": "A $CPU$", "cores": 2, "load": 0.0, "xla_flags": "", "platform": "cpu",

@@ -93,7 +93,7 @@ def test_without_torch_nothing_is_replaced(tmp_path, capsys):
     [
         ("refimpl", {"torch", "parity"}),
         ("parity.cli", {"jax", "torch"}),
-        ("parity.check", {"torch"}),
+        ("parity.check.traces", {"torch"}),
     ],
 )
 def test_import_directions(module, forbidden):
@@ -106,7 +106,7 @@ def test_import_directions(module, forbidden):
 
 def test_importing_changes_no_jax_setting():
     code = (
-        "import jax, optax; before = dict(jax.config.values); import refimpl, parity.check;"
+        "import jax, optax; before = dict(jax.config.values); import refimpl, parity.check.traces;"
         "assert before.items() <= jax.config.values.items()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

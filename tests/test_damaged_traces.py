@@ -7,10 +7,10 @@ import zlib
 import numpy as np
 import pytest
 
-from parity.cases import CASES
-from parity.check import check_trace
+from parity.check.traces import check_trace
 from parity.cli import main
 from parity.goldens import GOLDEN
+from parity.kernels import CASES
 from parity.trace.reader import open_trace
 from parity.verdict import Verdict
 from tests import damage

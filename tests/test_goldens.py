@@ -1,8 +1,8 @@
 import pytest
 
 from parity.builds import has_another_dot, match_of, uncovered
-from parity.cases import CASES
 from parity.goldens import GOLDEN, path_of
+from parity.kernels import CASES
 from parity.trace.reader import find_traces, open_trace
 from tests.helpers import check_json
 
@@ -65,8 +65,8 @@ def test_the_goldens_replay_on_the_hardwares_instructions(
     capsys, monkeypatch, everything_native, library
 ):
     # Other processes would not see the fixture. Reductions of this size take them anyway.
-    monkeypatch.setattr("parity.runner.worker_count", lambda: 1)
-    names = [c.name for c in RECORDED if c.library == library and c.driver != "reduction_driver"]
+    monkeypatch.setattr("parity.check.runner.worker_count", lambda: 1)
+    names = [c.name for c in RECORDED if c.library == library and not hasattr(c, "period")]
     # Of the unfused optimizers, one case each is enough here.
     names = [n for n in names if "fused" not in CASES[n].options or "loop-all-options" in n]
     assert_expected_verdicts(*check_json(capsys, *(f"-k{name}" for name in names)))

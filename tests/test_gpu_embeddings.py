@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import refimpl
-from parity.cases.data import zipf
+from parity.kernels.data import zipf
 from tests import lanes
 from tests.helpers import assert_same_bits, random
 from tests.meshes import mesh_of

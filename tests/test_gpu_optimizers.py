@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import refimpl
 from parity import compare
-from parity.replay.reductions import WELFORD_SLACK
+from parity.kernels.reductions.replay import WELFORD_SLACK
 from refimpl import reductions
 from refimpl.arith.libm import nvidia
 from tests.helpers import assert_same_bits, random, run_steps

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from parity.builds import match_of, uncovered
-from parity.cases import CASES
 from parity.goldens import path_of
+from parity.kernels import CASES
 from parity.replay import family_of
 from parity.trace import format as fmt
 from parity.trace.reader import open_trace

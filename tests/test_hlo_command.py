@@ -13,7 +13,7 @@ import pytest
 from parity.cli import main
 from parity.goldens import GOLDEN
 from parity.hlo import snapshots
-from parity.hlo.samples import ONE_PER_KERNEL
+from parity.hlo.cases import ONE_PER_KERNEL
 
 SGD = "torch/sgd-float32-plain"
 MINE = """
@@ -231,7 +231,8 @@ def test_the_dump_keeps_other_flags_and_ignores_a_warm_cache(tmp_path):
 def test_the_variable_reaches_the_workers_and_none_overwrites_another(tmp_path):
     script = """
 import sys
-from parity import cli, runner
+from parity import cli
+from parity.check import runner
 
 runner._FEWEST_TO_SHARE, runner.worker_count = 2, lambda: 2
 sys.exit(cli.main(["check", "-k", "torch/sgd-float32-plain", "-k", "torch/adagrad-float32-tiny"]))

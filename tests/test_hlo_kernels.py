@@ -3,12 +3,12 @@
 import jax
 import pytest
 
-from parity.cases import CASES, MATCHES
+from parity.builds import MATCHES
 from parity.hlo.audit import audit
-from parity.hlo.cases import program_of
+from parity.hlo.cases import ONE_PER_KERNEL, ONE_PER_MATCH, program_of
 from parity.hlo.program import Program, shaped
-from parity.hlo.samples import ONE_PER_KERNEL, ONE_PER_MATCH
 from parity.hlo.targets import build
+from parity.kernels import CASES
 from refimpl.reductions import Compensated, Exact, Pairwise, Sequential, sum
 
 # CI has no time for every pair of kernel and match; `parity hlo --audit` takes them all.

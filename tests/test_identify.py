@@ -10,20 +10,20 @@ import pytest
 
 import refimpl
 from parity import goldens
-from parity.check import check_trace
+from parity.check.traces import check_trace
 from parity.cli import main
 from parity.errors import InputError
 from parity.host import Host
 from parity.identify import (
     Recorder,
-    embeddings,
     identify,
     kernels,
     record_reduction,
     recording,
-    sieve,
 )
 from parity.identify.trial import Recording, Trial
+from parity.kernels.optimizers import sieve
+from parity.kernels.tables import variants as embeddings
 from parity.trace.format import Step
 from parity.trace.reader import open_trace
 from parity.verdict import Verdict

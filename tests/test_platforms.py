@@ -122,7 +122,7 @@ GOLDENS = [
 
 
 def test_goldens_replay_as_on_a_tpu(capsys, monkeypatch, as_on_a_tpu):
-    monkeypatch.setattr("parity.runner.worker_count", lambda: 1)
+    monkeypatch.setattr("parity.check.runner.worker_count", lambda: 1)
     as_on_a_tpu()
     _, results = check_json(capsys, *(f"-k{name}" for name in GOLDENS))
     assert {r["name"]: r["verdict"] for r in results} == dict.fromkeys(GOLDENS, "exact")

@@ -11,8 +11,8 @@ from jax.experimental import checkify
 
 import refimpl
 from parity import compare
-from parity.cases import CASES
 from parity.goldens import path_of
+from parity.kernels import CASES
 from parity.trace.reader import open_trace
 from tests.helpers import assert_same_bits, random
 from tests.test_rowwise import double_model

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import refimpl
-from parity.cases import CASES
 from parity.goldens import path_of
+from parity.kernels import CASES
 from parity.testing import assert_bits_equal, assert_within_ulp, goldens
 from tests.helpers import random
 from tests.planted import nudged

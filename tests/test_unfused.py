@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import refimpl
-from parity.cases import CASES
 from parity.goldens import path_of
 from parity.hlo.cases import program_of
+from parity.kernels import CASES
 from refimpl.optim._engine.tensor_ops import GpuOps, TensorOps
 from tests import rational
 from tests.helpers import assert_same_bits, check_json, random, run_steps

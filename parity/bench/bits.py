@@ -9,9 +9,9 @@ import numpy as np
 from parity import compare
 from parity.bench.processes import Worker
 from parity.bench.result import Bits, Result
-from parity.bench.workloads import Workload
 from parity.builds import uncovered
-from parity.defects import DEFECTS
+from parity.defects import suspects
+from parity.kernels.workload import Workload
 from parity.trace.reader import Part
 
 
@@ -23,7 +23,7 @@ def known_defects(
         Path(), workload.kernel, workload.trace_options, provenance, 0, {}, frozenset(),
         frozenset(), {"columns": {"inputs": list(inputs)}},
     )  # fmt: skip
-    return [f"{defect.name}: {defect.summary}" for defect in DEFECTS if defect.applies(part)]
+    return [f"{defect.name}: {defect.summary}" for defect in suspects([part])]
 
 
 def check(result: Result, workers: dict[str, Worker], peer: str, folder: Path) -> None:

@@ -37,7 +37,7 @@ def register(commands: Any) -> None:
         help="multiply the sizes; several factors show how time and memory grow",
     )  # fmt: skip
     parser.add_argument(
-        "--rounds", type=at_least(int, 1), default=7, metavar="N", help="turns of each side"
+        "--rounds", type=at_least(int, 1), default=7, metavar="N", help="timings of each side"
     )
     parser.add_argument("--device", metavar="BACKEND", help="one of JAX's, such as cpu or cuda")
     parser.add_argument(

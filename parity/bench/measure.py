@@ -1,4 +1,4 @@
-"""Times one workload: every side in turn, round after round."""
+"""Times one workload: the sides alternate, round after round."""
 
 import os
 import tempfile
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from parity.bench import bits
-from parity.bench.catalogue import COMPILING, Entry, Target
+from parity.bench.catalogue import encode
 from parity.bench.processes import Worker, Workers
 from parity.bench.result import Ratio, Result, Side, Spread
-from parity.bench.workloads import Workload, encode
 from parity.builds import match_of
 from parity.errors import InputError
+from parity.kernels.workload import COMPILING, Entry, Target, Workload
 
 _WARM_UP_CALLS = 3
-_TURN_SECONDS = 0.06
+_ROUND_SECONDS = 0.06
 _MOST_CALLS = 31
 
 
@@ -104,11 +104,11 @@ def _measure(
 
 def _interleaved(sides: dict[str, Worker], rounds: int) -> tuple[dict[str, list[float]], int]:
     """Each round's seconds a call, and the calls in all: the same on every side, for the bits."""
-    slowest = max(sides[side].ask("turn", side=side, calls=_WARM_UP_CALLS) for side in sides)
-    calls = int(np.clip(_TURN_SECONDS / slowest, 1, _MOST_CALLS))
+    slowest = max(sides[side].ask("time_calls", side=side, calls=_WARM_UP_CALLS) for side in sides)
+    calls = int(np.clip(_ROUND_SECONDS / slowest, 1, _MOST_CALLS))
     order, times = list(sides), {side: list[float]() for side in sides}
     for _ in range(rounds):
         for side in order:
-            times[side].append(sides[side].ask("turn", side=side, calls=calls))
+            times[side].append(sides[side].ask("time_calls", side=side, calls=calls))
         order = order[1:] + order[:1] if len(order) > 2 else order
     return times, _WARM_UP_CALLS + rounds * calls

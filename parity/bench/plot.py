@@ -9,9 +9,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from parity.atomic import replacing
-from parity.bench.catalogue import COMPILING
 from parity.bench.result import Bits, Result
 from parity.bench.text import setting
+from parity.kernels.workload import COMPILING
 
 _COLOURS = {"refimpl": "#222222", "torch": "#d55e00", "fbgemm": "#009e73", "optax": "#0072b2"}
 _SHIFTS = {"optax": 0.2, "refimpl": 0.0, "torch": -0.2, "fbgemm": -0.2}

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from parity.bench.catalogue import Target
+from parity.kernels.workload import Target
 
 
 class Bits(enum.StrEnum):

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from parity.bench.catalogue import Entry
-from parity.bench.workloads import Table, Tables
 from parity.errors import InputError
+from parity.kernels.tables.workloads import Table, Tables
+from parity.kernels.workload import Entry
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _TABLES, _MOST_TABLES = 8, 10_000

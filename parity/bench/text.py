@@ -11,8 +11,8 @@ from rich.table import Column
 from rich.text import Text
 
 from parity import report
-from parity.bench.catalogue import COMPILING
 from parity.bench.result import Bits, Ratio, Result, Spread
+from parity.kernels.workload import COMPILING
 
 _STYLES = {"MISS": "bold red", Bits.FAIL: "bold red", Bits.NOT_CHECKED: "cyan"}
 _COLUMNS = "workload", "bits", "side", "ms", "ratio", "must/aim", "target"

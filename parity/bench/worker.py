@@ -46,14 +46,14 @@ class _Requests:
     def build(self, side: str, workload: dict[str, Any], inputs: str, **settings: Any) -> Any:
         import numpy as np
 
-        from parity.bench.workloads import decode
+        from parity.bench.catalogue import decode
 
         with np.load(inputs) as arrays:
             runner = self._side.build(side, decode(workload), dict(arrays), **settings)
         self._runners[side] = runner
         return runner.facts
 
-    def turn(self, side: str, calls: int) -> float:
+    def time_calls(self, side: str, calls: int) -> float:
         return median_seconds(self._runners[side].call, calls)
 
     def digests(self, side: str) -> dict[str, int]:

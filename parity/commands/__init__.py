@@ -1,1 +1,1 @@
-"""`parity check` and `parity record`."""
+"""`parity record`, and what it shares with the other commands."""

@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from parity import goldens
-from parity.cases import CASES, MATCHES, Case
+from parity.builds import MATCHES
 from parity.errors import InputError
-from parity.verdict import Result
+from parity.kernels import CASES
+from parity.kernels.case import Case
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
@@ -42,21 +43,13 @@ def matching(names: list[str], filters: list[str]) -> list[str]:
 
 def record_cases(cases: list[Case], folder: Path, python: str | None, replace: bool) -> list[Case]:
     """See `goldens.record_goldens`."""
-    with _progress("recording", len(cases)) as advance:
+    with progress_bar("recording", len(cases)) as advance:
         return goldens.record_goldens(cases, folder, python or sys.executable, replace, advance)
 
 
-def replay(paths: dict[str, Path]) -> list[Result]:
-    """See `runner.check_all`."""
-    # Imported late, so that a machine without JAX's dtypes can record.
-    from parity.runner import check_all
-
-    with _progress("replaying", len(paths)) as advance:
-        return check_all(paths, advance)
-
-
 @contextlib.contextmanager
-def _progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+def progress_bar(label: str, total: int) -> Iterator[Callable[[], None]]:
+    """Gives what advances it. Only a terminal shows it."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(label, total=total)

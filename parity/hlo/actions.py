@@ -11,9 +11,8 @@ from typing import Any
 from parity.errors import InputError
 from parity.hlo import selection, snapshots
 from parity.hlo.audit import audit
-from parity.hlo.cases import program_of
+from parity.hlo.cases import ONE_PER_KERNEL, program_of
 from parity.hlo.program import Program
-from parity.hlo.samples import ONE_PER_KERNEL
 from parity.hlo.snapshots import Change
 from parity.hlo.targets import Module, build, device_of
 from parity.report import printable
@@ -112,7 +111,7 @@ def _jobs(arguments: argparse.Namespace) -> list[tuple[Program, str]]:
 
 
 def _snapshots(arguments: argparse.Namespace) -> Iterator[tuple[Program, Path]]:
-    for case in selection.matching(ONE_PER_KERNEL, arguments.filters):
+    for case in selection.selected(ONE_PER_KERNEL, arguments.filters):
         yield program_of(case), (arguments.out or snapshots.FOLDER) / f"{case.kernel}.txt"
 
 

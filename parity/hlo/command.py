@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from parity.cases import MATCHES
+from parity.builds import MATCHES
 from parity.errors import InputError
 from parity.hlo import environment
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import math
 import re
 import runpy
 import sys
@@ -13,7 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import refimpl
 from parity.errors import InputError
+from refimpl.arith import dispatch
 
 _SHAPE = re.compile(r"(\w+)\[((?:\d+(?:,\d+)*)?)\]")
 _INTEGERS = {
@@ -24,6 +27,11 @@ _INTEGERS = {
 DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64", "pred": "bool"}
 DTYPES |= _INTEGERS
 """NumPy's names for HLO's."""
+
+
+Keywords = dict[str, Any]
+Built = tuple[Callable[..., Any], tuple[Any, ...]]
+"""A function and its arguments."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +47,22 @@ class Program:
 def shaped(dtype: Any, *dims: int) -> jax.ShapeDtypeStruct:
     """An argument."""
     return jax.ShapeDtypeStruct(dims, jnp.dtype(dtype))
+
+
+def any_double() -> Any:
+    """An argument that stands for a scheduled hyperparameter."""
+    return jax.eval_shape(lambda: refimpl.double(1.0))
+
+
+def enough(count: int, width: int) -> int:
+    """At least so many rows of this width that kernels take their fast path."""
+    return max(count, dispatch.NATIVE_FROM_SIZE // width + 1)
+
+
+def grown(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """With `enough` rows."""
+    width = math.prod(shape[1:])
+    return (enough(shape[0], width), *shape[1:]) if shape and width else shape
 
 
 def load_function(reference: str, shapes: Sequence[str]) -> Program:

@@ -4,11 +4,12 @@ import argparse
 import difflib
 from collections.abc import Iterable
 
-from parity.cases import CASES, Case
+from parity.commands.shared import matching
 from parity.errors import InputError
-from parity.hlo.cases import program_of
+from parity.hlo.cases import ONE_PER_MATCH, program_of
 from parity.hlo.program import Program, load_function
-from parity.hlo.samples import ONE_PER_MATCH
+from parity.kernels import CASES
+from parity.kernels.case import Case
 
 _KNOWN = CASES | {case.name: case for case in ONE_PER_MATCH}
 
@@ -22,18 +23,15 @@ def programs(arguments: argparse.Namespace) -> list[Program]:
         return [_named(name, arguments.large, subnormals) for name in arguments.names]
     is_default = not (arguments.all or arguments.filters)
     pool = ONE_PER_MATCH if is_default else _KNOWN.values()
-    cases = matching((x for x in pool if arguments.match in (None, x.match)), arguments.filters)
+    cases = selected((x for x in pool if arguments.match in (None, x.match)), arguments.filters)
     sizes = (False, True) if is_default and not arguments.large else (arguments.large,)
     return [program_of(case, large, subnormals) for case in cases for large in sizes]
 
 
-def matching(cases: Iterable[Case], filters: list[str]) -> list[Case]:
-    """Those whose names contain any of the filters, each of which must match."""
-    cases = list(cases)
-    for text in filters:
-        if not any(text in case.name for case in cases):
-            raise InputError(f"-k {text!r} matches nothing; names look like {cases[0].name}")
-    return [case for case in cases if not filters or any(x in case.name for x in filters)]
+def selected(cases: Iterable[Case], filters: list[str]) -> list[Case]:
+    """See `matching`."""
+    named = {case.name: case for case in cases}
+    return [named[name] for name in matching(list(named), filters)]
 
 
 def _named(name: str, large: bool, subnormals: str) -> Program:

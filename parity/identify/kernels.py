@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from parity import evidence
-from parity.defects import DEFECTS, Defect, combinations, with_defects
+from parity.builds import BUILDS
+from parity.check import evidence
+from parity.defects import combinations, suspects, with_defects
 from parity.identify.findings import Variant
-from parity.identify.trial import Candidate, Trial
+from parity.identify.trial import Candidate, Recording, Trial
+from parity.kernels.defect import Defect
 from parity.replay import StepFunction, family_of, replayed
 from parity.trace.reader import Part
 
@@ -30,14 +32,21 @@ class Kernel:
     departs: bool = False
 
 
+def trial_of(recording: Recording, kernels: Iterable[Kernel]) -> Trial:
+    """The outcome of a `search` for each."""
+    trial = Trial(recording.parts[0].kernel, [recording])
+    for kernel in kernels:
+        search(trial, recording.parts, kernel)
+    return trial
+
+
 def search(trial: Trial, parts: list[Part], kernel: Kernel) -> None:
     """A defect is tried only where the variant without it does not fit."""
     if trial.run_both_ways(functools.partial(_candidate, kernel, ())) or kernel.departs:
         return
     supposed = [_supposed(kernel, part) for part in parts]
-    suspects = [defect for defect in DEFECTS if any(map(defect.applies, supposed))]
     enough: list[set[Defect]] = []
-    for defects in combinations(suspects):
+    for defects in combinations(suspects(supposed)):
         if any(fewer <= set(defects) for fewer in enough):
             continue
         make = functools.partial(_candidate, kernel, defects)
@@ -69,7 +78,7 @@ def _unknown(candidate: Candidate, trial: Trial) -> list[str]:
 
 def _supposed(kernel: Kernel, part: Part) -> Part:
     """The part as if it came from this variant's device, and from the release with most defects."""
-    device = kernel.keywords["match"].partition("-")[0]
+    device = BUILDS[kernel.keywords["match"]].device
     return dataclasses.replace(kernel.edit(part), provenance={"device": device, "torch": "2.13.0"})
 
 

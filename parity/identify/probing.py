@@ -14,8 +14,8 @@ from parity import compare
 from parity.host import Host
 from parity.identify.library_trees import LIBRARY_TREES
 from parity.identify.probes import Box, NoOrderError, probe
-from parity.identify.sums import reduced, short_name
 from parity.identify.trees import SumTree
+from parity.kernels.reductions.variants import reduced, short_name
 from refimpl import reductions
 from refimpl.arguments import float_dtype
 from refimpl.reductions._engine.describe import drawn

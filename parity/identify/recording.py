@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 import refimpl
 from parity import compare
 from parity.errors import InputError
-from parity.identify.leaves import SLOTS
-from parity.identify.stock import FIELDS
-from parity.identify.sums import KERNELS as REDUCTIONS
-from parity.replay.dense import KERNELS as OPTIMIZERS
+from parity.kernels.optimizers import OPTIMIZERS
+from parity.kernels.optimizers.leaves import SLOTS
+from parity.kernels.optimizers.stock import FIELDS
+from parity.kernels.reductions.cases import REDUCTIONS
 from parity.trace import format as fmt
 from parity.trace.format import Options, Step
 from parity.trace.writer import TraceWriter
@@ -26,14 +26,10 @@ from refimpl.reductions._engine.problem import Axis, checked_axes
 
 LARGEST_BYTES = 1 << 30
 
-_SCALARS = {"learning_rate": "lr", "b1": "beta1", "b2": "beta2"} | {
-    name: name
-    for name in (
-        "eps", "weight_decay", "momentum", "dampening", "lr_decay", "initial_accumulator_value"
-    )
-}  # fmt: skip
-_FLAGS = ("amsgrad", "maximize", "nesterov")
-_SLOT_OF = FIELDS | {slot: slot for slot in SLOTS}
+_OPTIMIZERS = {name: x for name, x in OPTIMIZERS.items() if x.formulas}
+_SCALARS = {x.argument(name): name for x in _OPTIMIZERS.values() for name in x.scalars}
+_FLAGS = {flag for x in _OPTIMIZERS.values() for flag in x.flags}
+_SLOT_OF = FIELDS | {slot: slot for x in _OPTIMIZERS.values() for slot in x.slots}
 
 Arrays = dict[str, np.ndarray]
 
@@ -62,8 +58,8 @@ class Recorder:
         mask: Any = None,
         **hyperparameters: Any,
     ) -> None:
-        if kernel not in OPTIMIZERS:
-            raise InputError(f"kernel must be one of {', '.join(OPTIMIZERS)}; got {kernel!r}")
+        if kernel not in _OPTIMIZERS:
+            raise InputError(f"kernel must be one of {', '.join(_OPTIMIZERS)}; got {kernel!r}")
         known = inspect.signature(getattr(refimpl, kernel)).parameters
         self._defaults = {
             name: known[name].default for name in known if name in (*_SCALARS, *_FLAGS)
@@ -86,7 +82,7 @@ class Recorder:
         }
         self._before = self._outputs(params, state if count else None)
         self._before |= self._counters(count) if count else {}
-        is_stateless = kernel == "sgd" and not self._hyperparameters["momentum"]
+        is_stateless = not _OPTIMIZERS[kernel].slots_for(self._hyperparameters)
         if count < 0 or (count and state is None and not is_stateless):
             raise InputError("count must be 0, or the steps so far with the state after them")
         self._steps: list[Step[np.ndarray]] = []
@@ -158,17 +154,17 @@ class Recorder:
 
     def _start(self, after: Arrays) -> Arrays:
         """Fresh averages are zero, but their dtype may be their own."""
-        averages = (name for name in after if name.rpartition("/")[2] in SLOTS[:3])
+        averages = (name for name in after if name.rpartition("/")[2] in OPTIMIZERS["adam"].slots)
         return {name: np.zeros_like(after[name]) for name in averages} | self._before
 
     def _counters(self, count: int) -> Arrays:
         """For a run that was under way. PyTorch's SGD has none."""
-        names = [] if self._kernel == "sgd" else self._params
+        names = self._params if _OPTIMIZERS[self._kernel].counts_steps else []
         return {f"{name}/step": np.array(count, np.float32) for name in names}
 
     def _outputs(self, params: Any, state: Any) -> Arrays:
         outputs, slots = self._like_params("param", params), _slots(state)
-        if state is not None and not slots and self._kernel != "sgd":
+        if state is not None and not slots and _OPTIMIZERS[self._kernel].counts_steps:
             raise InputError(f"state has none of the fields {', '.join(_SLOT_OF)}")
         for slot, tree in slots.items():
             outputs |= self._like_params(slot, tree)
@@ -204,9 +200,7 @@ def record_reduction(
     """
     if kernel not in REDUCTIONS:
         raise InputError(f"kernel must be one of {', '.join(REDUCTIONS)}; got {kernel!r}")
-    if unknown := options.keys() - {
-        {"var": "correction", "std": "correction", "norm": "ord"}.get(kernel)
-    }:
+    if unknown := options.keys() - REDUCTIONS[kernel].keys():
         raise InputError(f"{kernel} has no {min(unknown)}")
     target, x, result = _new_file(path), _floats("x", x), _floats("result", result)
     axes = checked_axes(axis, x.ndim)

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from parity import compare
-from parity.defects import Builder, Partial
 from parity.identify.findings import Finding, Miss, Variant
-from parity.replay import replayed
+from parity.kernels.defect import Partial
+from parity.replay import Builder, replayed
 from parity.trace.format import Step
 from parity.trace.reader import Part, Trace
 

@@ -1,12 +1,14 @@
-"""Writes the trace of a stateless kernel: a step for each call."""
+"""For drivers: draws inputs, and writes the trace of a stateless kernel, a step for each call."""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from parity.cases import Case
+from parity.kernels.case import Case
+from parity.kernels.data import draw
 from parity.oracles.recorder import Tensors, device_provenance, provenance
 from parity.trace.format import Step
 from parity.trace.writer import TraceWriter, digest, frozen
@@ -27,3 +29,8 @@ def write_calls(
         step = Step(number, {}, frozen(inputs), {}, digests, in_full)
         writer.append({"dtype": case.dtype, "arguments": case.options}, step)
     writer.close()
+
+
+def drawn(case: Case, rng: np.random.Generator, kind: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """Values of one kind, rounded to the case's dtype."""
+    return torch.as_tensor(draw(rng, kind, shape, case.dtype)).to(getattr(torch, case.dtype))

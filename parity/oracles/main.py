@@ -1,6 +1,5 @@
 """The oracle's process: runs cases on the real kernels, with a recorder attached."""
 
-import importlib
 import importlib.util
 from pathlib import Path
 
@@ -24,18 +23,18 @@ def main(folder: str, *names: str) -> None:
             print(f"{REFUSED}has no {module}: {_ADVICE[module]}", flush=True)
             return
     # These need NumPy, which may have been missing.
-    from parity.cases import CASES
+    from parity.kernels import CASES, spec_of
     from parity.oracles.recorder import gpu_match, provenance
     from parity.trace.format import SUFFIX
 
     for case in map(CASES.__getitem__, names):
-        if case.match != "cpu" and (found := gpu_match()) != case.match:
+        if case.build.on_gpu and (found := gpu_match()) != case.match:
             has = (
                 f"a torch whose GPU kernels are {found}'s" if found else "no GPU that torch can use"
             )
             print(f"{REFUSED}has {has}, and so cannot record {case.name}", flush=True)
             return
         if release(provenance()["torch"]) >= case.first_torch:
-            driver = importlib.import_module(f"parity.oracles.{case.driver}")
+            driver = spec_of(case.kernel).load("driver")
             driver.run(case, Path(folder) / (case.name + SUFFIX))
         print(DONE, flush=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from parity import plots, report
-from parity.check import outputs_of
+from parity.check.traces import outputs_of
 from parity.diff import Diff
 from parity.diff.names import Names
 from parity.diff.runs import Run, open_run, open_tree

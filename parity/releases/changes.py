@@ -5,8 +5,8 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from parity.cases import Case
 from parity.diff import Diff, diff
+from parity.kernels.case import Case
 from parity.verdict import Result
 
 # The errors of `torch.sqrt` are stored among the inputs, but they are the release's own doing.

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from parity import goldens, report
-from parity.cases import Case
-from parity.commands.shared import chosen, record_cases, replay
+from parity.check.command import replay
+from parity.commands.shared import chosen, record_cases
 from parity.errors import InputError
+from parity.kernels.case import Case
 from parity.releases import changes, show
 
 # git skips a commit at 125, and stops from 128. Any other error, 2 too, would blame the commit.

@@ -10,29 +10,17 @@ from typing import Any, Literal
 import numpy as np
 
 from parity import compare
-from parity.cases import CASES, MATCHES, Case
+from parity.builds import MATCHES
 from parity.diff.names import Names
 from parity.diff.result import Number
 from parity.diff.runs import open_run, tree_run
 from parity.diff.walk import Walk
 from parity.files import dtypes, trees
-from parity.goldens import path_of
-from parity.testing.calls import DRIVERS, Tensors
+from parity.goldens import is_expected, path_of
+from parity.kernels import CASES, KERNELS, spec_of
+from parity.kernels.case import Case
+from parity.testing.calls import Tensors
 from parity.trace.reader import Part, open_trace
-
-# These recordings show one of upstream's defects, so a right kernel does not have their bits.
-_DEFECTIVE = frozenset({
-    "torch/sgd-float32-first-overflows",
-    "torch/embedding_bag-float32-short-mean",
-    "torch/embedding_bag-float32-short-max",
-    "cuda/embedding_bag-float32-short-sum",
-    "fbgemm/rowwise_adagrad-float32-ignored-decay",
-    "fbgemm/rowwise_adagrad-float32-ignored-max-norm",
-    "fbgemm/rowwise_adagrad-float32-stale-max-counter",
-    "fbgemm/table_sgd-float16-ignored-stochastic",
-    "fbgemm/table_sgd-float32-weighted-mean",
-    "fbgemm/table_adagrad-float32-split-table",
-})  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -95,7 +83,7 @@ def goldens(
         without: Leaves out the cases that use one of these keywords, such as `"amsgrad"`, and
             those with one of these labels, such as `"tiny"`.
     """
-    for name, value, known in (("kernel", kernel, DRIVERS), ("match", match, MATCHES)):
+    for name, value, known in (("kernel", kernel, KERNELS), ("match", match, MATCHES)):
         if value not in known:
             raise ValueError(f"unknown {name} {value!r}: choose from {', '.join(known)}")
     unwanted = {without} if isinstance(without, str) else set(without)
@@ -124,7 +112,7 @@ def _up_to_a_failure(part: Part, caller: "_Caller", names: Names) -> dict[Number
         # An optimizer's steps are counted here, and not by the kernel.
         if all(name.endswith("/step") for name in wanted):
             raise ValueError(f"skip leaves none of the outputs {', '.join(step.digests)}")
-        state = DRIVERS[part.kernel](caller, part, step, step.before or state)
+        state = spec_of(part.kernel).load("calls").call(caller, part, step, step.before or state)
         ours = outputs[step.number] = {x: state[x] for x in wanted if state.get(x) is not None}
         has_failed = has_failed or any(
             name not in ours or compare.digest(np.asarray(ours[name])) != step.digests[name]
@@ -136,9 +124,7 @@ def _up_to_a_failure(part: Part, caller: "_Caller", names: Names) -> dict[Number
 
 
 def _suits(case: Case, fused: bool, unwanted: set[str]) -> bool:
-    # Only a GPU's goldens can be missing from a whole installation.
-    is_recorded = case.has_golden and (case.match == "cpu" or path_of(case).exists())
-    if not is_recorded or case.name in _DEFECTIVE:
+    if case.shows_defect or not (case.has_golden and is_expected(case)):
         return False
     part = open_trace(path_of(case)).parts[0]
     is_fused = all(group.get("fused", True) for group in part.options.get("groups", ()))

@@ -26,6 +26,13 @@ def spread(
     return rows.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)).copy()
 
 
+def spread_floats(
+    pattern: np.ndarray, shape: Sequence[int], cancelling: Sequence[int] | None = None
+) -> np.ndarray:
+    """The same, from floats to floats."""
+    return spread(pattern.view(f"i{pattern.itemsize}"), shape, cancelling).view(pattern.dtype)
+
+
 def _repeat(bits: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     size = math.prod(shape)
     return np.tile(bits, -(-size // len(bits)))[:size].reshape(shape)

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from parity.check import check_trace
+from parity.check.traces import check_trace
 from parity.trace.reader import open_trace
 
 

@@ -10,7 +10,7 @@ import torch
 from parity.bench.catalogue import ENTRIES
 from parity.builds import release
 from parity.cli import main
-from parity.oracles.reduction_driver import threads
+from parity.kernels.reductions.driver import threads
 
 CALLS = 5
 # Python runs this at the start of each side's process.

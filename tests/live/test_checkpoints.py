@@ -12,8 +12,8 @@ from flax import nnx
 
 import parity
 import refimpl
-from parity.cases.tables import TableCase
-from parity.oracles.fbgemm_driver import build_module
+from parity.kernels.tables.cases import TableCase
+from parity.kernels.tables.driver import build_module
 from refimpl import checkpoint
 from tests.helpers import assert_same_bits, random
 from tests.live.helpers import to_numpy, to_torch

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from parity.cases import CASES
 from parity.cli import main
+from parity.kernels import CASES
 from tests.helpers import check_json
 from tests.live.test_torch import BEFORE_THE_FIXES, HALF_DEFECTS
 from tests.test_goldens import DEFECTS, assert_expected_verdicts

@@ -1,14 +1,12 @@
 """The defects that have no golden excuse no bit that their models do not give."""
 
-import importlib
-
 import pytest
 import torch
 
 import parity
 from parity.builds import release
-from parity.cases import CASES
 from parity.defects import DEFECTS
+from parity.kernels import CASES, spec_of
 from parity.verdict import Verdict
 from tests import test_goldens
 from tests.damage import with_one_wrong_bit
@@ -37,7 +35,7 @@ def test_every_defect_has_a_reproducer():
 )
 def test_a_defect_excuses_only_its_own_bits(tmp_path, name):
     case, whole = CASES[name], tmp_path / "whole.safetensors"
-    importlib.import_module(f"parity.oracles.{case.driver}").run(case, whole)
+    spec_of(case.kernel).load("driver").run(case, whole)
     assert_excuses_only_its_own_bits(whole, REPRODUCERS[name], tmp_path)
 
 

@@ -8,8 +8,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import refimpl
 from parity.builds import has_another_dot
-from parity.cases.functions import BagCase
-from parity.oracles import bag_driver
+from parity.kernels.bags import driver as bag_driver
+from parity.kernels.bags.cases import BagCase
 from parity.oracles.calls import write_calls
 from parity.verdict import Verdict
 from refimpl.embedding.bag import introsort

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import refimpl
-from parity.cases import CASES
-from parity.cases.tables import TableCase
-from parity.oracles import fbgemm_driver
-from parity.oracles.fbgemm_driver import fbgemm
+from parity.kernels import CASES
+from parity.kernels.tables import driver as fbgemm_driver
+from parity.kernels.tables.cases import TableCase
+from parity.kernels.tables.driver import fbgemm
 from parity.verdict import Verdict
 from tests.helpers import assert_same_bits
 from tests.live.helpers import check, to_numpy

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import parity
-from parity.cases.tables import TableCase
 from parity.cli import main
 from parity.errors import InputError
-from parity.oracles.fbgemm_driver import build_module
+from parity.kernels.tables.cases import TableCase
+from parity.kernels.tables.driver import build_module
 from parity.trace.reader import open_trace
 from parity.verdict import Verdict
 from tests.live.helpers import check

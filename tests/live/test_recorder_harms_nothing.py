@@ -19,9 +19,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers its backend)
 
 import parity
-from parity.cases.tables import TableCase
 from parity.errors import InputError
-from parity.oracles.fbgemm_driver import build_module
+from parity.kernels.tables.cases import TableCase
+from parity.kernels.tables.driver import build_module
 from parity.oracles.recorder import in_full
 from parity.trace.reader import open_trace
 from parity.trace.writer import digest

@@ -10,7 +10,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import refimpl
-from parity.oracles.reduction_driver import reducer, threads
+from parity.kernels.reductions.driver import reducer, threads
 from refimpl import reductions
 from tests.helpers import DTYPES, assert_same_bits, cancelling, random
 from tests.live.helpers import to_numpy, to_torch

@@ -15,8 +15,8 @@ from torch.testing._internal.common_optimizers import optim_db
 import parity
 import refimpl
 from parity.builds import release
-from parity.cases.dense import DenseCase
-from parity.oracles import torch_driver
+from parity.kernels.optimizers import driver as torch_driver
+from parity.kernels.optimizers.cases import DenseCase
 from parity.verdict import Verdict
 from tests.helpers import DTYPES, assert_same_bits, run_steps
 from tests.live.helpers import check, to_numpy

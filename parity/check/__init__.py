@@ -1,0 +1,1 @@
+"""`parity check`: replays traces, and gives each its verdict."""

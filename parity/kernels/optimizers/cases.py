@@ -1,0 +1,78 @@
+"""What the optimizers' cases are made of. They are fused unless their options say otherwise."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from parity.builds import BUILDS
+from parity.kernels.case import Case
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseCase(Case):
+    """Attributes:
+    shapes: One for each parameter. 47 elements leave the longest tail in every dtype.
+    weights: The kind of the first weights.
+    second_group: Options for the last parameter, in a group of its own.
+    scheduler: A class of `torch.optim.lr_scheduler`, and its arguments.
+    loss_scale: Passed as `grad_scale`; `overflows` are the steps with `found_inf`.
+    absent: The steps at which the first parameter has no gradient.
+    silent_from: The step from which all gradients are zero.
+    state_dtype: Of Adam's averages, if it is not the parameters'.
+    threads: PyTorch's, where they matter.
+    """
+
+    library = "torch"
+
+    shapes: tuple[tuple[int, ...], ...] = ((47,),)
+    weights: str = "normal"
+    second_group: dict[str, Any] | None = None
+    scheduler: tuple[str, dict[str, Any]] | None = None
+    loss_scale: float | None = None
+    overflows: tuple[int, ...] = ()
+    absent: tuple[int, ...] = ()
+    silent_from: int | None = None
+    channels_last: bool = False
+    tensor_lr: bool = False
+    flush_denormal: bool = False
+    state_dtype: str | None = None
+    threads: int | None = None
+
+
+LANES = {"float32": 8, "float64": 4, "bfloat16": 16, "float16": 16}
+SCALED: dict[str, Any] = {"loss_scale": 3.7, "overflows": (2, 3, 7)}
+SPECIAL: dict[str, Any] = {"data": "special", "weights": "special", "shapes": ((127,),)}
+TINY: dict[str, Any] = {"data": "tiny", "weights": "tiny"}
+LONG: dict[str, Any] = {"steps": 1000, "cycle": 7}
+# Large enough for the hardware's own instructions.
+LARGE: dict[str, Any] = {"shapes": ((4111,),), "steps": 100, "cycle": 3}
+THREADED: dict[str, Any] = {
+    "shapes": ((13, 7, 31, 25),), "channels_last": True, "threads": 3, "steps": 3, "live_only": True
+}  # fmt: skip
+ONE_CYCLE = ("OneCycleLR", {"max_lr": 0.1, "total_steps": 60})
+
+
+# A GPU kernel has one loop for sizes that are multiples of 4, and another for the rest.
+BOTH_LOOPS: dict[str, Any] = {"shapes": ((24,), (23,))}
+GPU_SPECIAL: dict[str, Any] = SPECIAL | {"shapes": ((64,), (63,)), "steps": 24}
+GPU_LONG: dict[str, Any] = LONG | BOTH_LOOPS
+
+
+GPUS = tuple(build for build in BUILDS.values() if build.on_gpu)
+
+
+def unfused(kernel: str, dtype: str, label: str, options: dict[str, Any], **rest: Any) -> DenseCase:
+    """The label's first word is `loop` or `foreach`."""
+    options = options | {"fused": False, "foreach": label.startswith("foreach")}
+    defaults: dict[str, Any] = {"steps": 24, "cycle": 6, "threads": 1}
+    return DenseCase(kernel, dtype, label, options, **defaults | rest)
+
+
+def foreach_on_gpus(
+    kernel: str, label: str, options: dict[str, Any], **rest: Any
+) -> Iterator[DenseCase]:
+    """For each build whose foreach kernels refimpl has, in f32 and bf16."""
+    for build, dtype in itertools.product(GPUS, ("float32", "bfloat16")):
+        if build.has_unfused:
+            yield unfused(kernel, dtype, f"foreach-{label}", options, match=build.name, **rest)

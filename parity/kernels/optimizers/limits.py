@@ -1,0 +1,132 @@
+"""Which uses of PyTorch's optimizers cannot be recorded, and which may not replay exactly."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from parity.builds import build_of
+from parity.errors import InputError
+from parity.kernels.optimizers.optimizer import Optimizer, with_betas_apart
+from parity.oracles.recorder import Tensors, device_provenance, provenance
+from parity.oracles.tracers import unreadable
+from parity.trace.writer import dtype_name
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def refusal(name: str, param: torch.Tensor) -> str | None:
+    """Why this parameter cannot be recorded, if it cannot."""
+    if kind := unreadable(param):
+        return f"cannot record parameter {name}, which is {kind}"
+    if param.dtype not in _DTYPES:
+        kind = "complex" if param.dtype.is_complex else dtype_name(param)
+        return f"cannot record {kind} parameters, such as {name}"
+    if param.grad is not None and (kind := unreadable(param.grad)):
+        what = "sparse gradients" if kind == "sparse" else f"a gradient that is {kind}"
+        return f"cannot record {what}, as parameter {name} has"
+    return None
+
+
+def implementation(record: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    """The options of a group that is not fused. Refuses the arithmetic that refimpl lacks."""
+    if group.get("fused") or not group["params"]:
+        return {}
+    build = build_of(provenance() | device_provenance(group["params"][0].device))
+    on_cpu = not build.on_gpu
+    # Saying fused=False also turns a GPU's default, foreach, off.
+    is_default = group.get("foreach") is None and group.get("fused") is None
+    foreach = not on_cpu if is_default else bool(group.get("foreach"))
+    others = [x for key, x in _hyperparameters(record, group).items() if key != "lr"]
+    rate_dtype = dtype_name(group["lr"]) if torch.is_tensor(group["lr"]) else None
+    lacks = {
+        "capturable=True": group.get("capturable"),
+        "differentiable=True": group.get("differentiable"),
+        "a tensor for a hyperparameter other than lr": any(map(torch.is_tensor, others)),
+        f"a tensor lr in {rate_dtype}": rate_dtype not in (None, "float32", "float64"),
+        "a tensor lr on a GPU": not on_cpu and torch.is_tensor(group["lr"]),
+        "the for-loop on a GPU": not (on_cpu or foreach),
+        f"the GPU kernels of torch {build.name.partition('-')[2]}": not build.has_unfused,
+    }
+    for feature, is_used in lacks.items():
+        if is_used:
+            raise InputError(f"refimpl does not reproduce an unfused optimizer with {feature}")
+    return {
+        "fused": False,
+        "foreach": foreach,
+        "threads": torch.get_num_threads() if on_cpu else 1,
+        "tensor_lr": rate_dtype == "float32",
+    }
+
+
+def caveats(
+    record: Optimizer, group: dict[str, Any], operands: dict[str, Tensors]
+) -> Iterator[tuple[str, bool]]:
+    """Why a group's step may differ from refimpl's, and whether that makes it `unverified`.
+
+    Args:
+        operands: For each parameter that has a gradient, its `param`, `grad` and state.
+    """
+    is_fused = bool(group.get("fused"))
+    if not is_fused and any(map(_is_narrow_scalar, _hyperparameters(record, group).values())):
+        yield "a hyperparameter is a NumPy scalar, which rounds PyTorch's doubles to its type", True
+    # A fused kernel is then wrong. An unfused one is right, in a loop that refimpl lacks.
+    effect = (
+        "a fused kernel walks memory regardless, and takes the wrong elements"
+        if is_fused
+        else "PyTorch then takes other loops, which round differently"
+    )
+    oddities: dict[str, str] = {}
+    for name, tensors in operands.items():
+        param = tensors["param"]
+        if not _is_dense(param):
+            oddities.setdefault("is a slice with gaps in memory", name)
+            continue
+        for key, tensor in tensors.items():
+            if key != "step" and _strides(tensor) != _strides(param):
+                oddities.setdefault(f"has other strides than its {key}", name)
+    for oddity, name in oddities.items():
+        yield f"parameter {name} {oddity}: {effect}", not is_fused
+    for name, tensors in operands.items():
+        if (dtype := tensors["grad"].dtype) != tensors["param"].dtype:
+            yield f"parameter {name} has a gradient of another type, {dtype}", True
+            break
+
+
+def sharing(params: Tensors) -> str | None:
+    """Two parameters with the same elements, which PyTorch then steps twice."""
+    spans = sorted(
+        (str(x.device), x.data_ptr(), x.data_ptr() + x.nbytes, name)
+        for name, x in params.items()
+        if x.numel() and _is_dense(x)
+    )
+    for (device, _, end, first), (next_device, start, _, second) in itertools.pairwise(spans):
+        if device == next_device and start < end:
+            return f"parameters {first} and {second} share memory, which is stepped twice"
+    return None
+
+
+def _hyperparameters(record: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    values = with_betas_apart(group)
+    return {key: values[key] for key in record.scalars if key != record.initial_value}
+
+
+def _is_narrow_scalar(value: Any) -> bool:
+    return isinstance(value, np.generic | np.ndarray) and value.dtype in (np.float16, np.float32)
+
+
+def _strides(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """With the sizes. The stride of an axis of size 1, or of an empty tensor, means nothing."""
+    pairs = zip(tensor.stride(), tensor.shape, strict=True)
+    return [(stride, size) for stride, size in pairs if size > 1 and tensor.numel()]
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    expected = 1
+    for stride, size in sorted(_strides(tensor)):
+        if stride != expected:
+            return False
+        expected *= size
+    return True

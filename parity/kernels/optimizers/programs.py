@@ -1,0 +1,85 @@
+"""An optimizer's step as a program, for `parity hlo` and `parity bench`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import refimpl
+from parity.bench.jax_side import Timed, floats_of
+from parity.builds import match_of
+from parity.hlo.program import Built, Keywords, any_double, grown, shaped
+from parity.kernels.optimizers import optimizer_named
+from parity.kernels.optimizers.cases import DenseCase
+from parity.kernels.optimizers.optimizer import with_betas_apart
+from parity.kernels.optimizers.workloads import Dense
+from parity.kernels.workload import Arrays
+
+
+def enlarged(case: DenseCase) -> DenseCase:
+    return dataclasses.replace(case, shapes=tuple(map(grown, case.shapes)))
+
+
+def program(case: DenseCase, keywords: Keywords) -> Built:
+    def transform(options: Keywords) -> Any:
+        record = optimizer_named(case.kernel)
+        options = {record.argument(name): x for name, x in with_betas_apart(options).items()}
+        options = record.accepted(options) | keywords | {"threads": case.threads or 1}
+        options |= {"state_dtype": case.state_dtype} if case.state_dtype else {}
+        layout = [(0, 2, 3, 1)] * len(case.shapes) if case.channels_last else None
+        return getattr(refimpl, case.kernel)(**options, layout=layout)
+
+    leaves = [shaped(case.dtype, *shape) for shape in case.shapes]
+    groups = [(transform(case.options), leaves)]
+    if case.second_group is not None:
+        second = transform(case.options | case.second_group)
+        groups = [(groups[0][0], leaves[:-1]), (second, leaves[-1:])]
+    per_step: Keywords = {}
+    if case.loss_scale is not None:
+        per_step |= {"grad_scale": shaped("float32"), "found_inf": shaped("bool")}
+    if case.absent:
+        per_step["active"] = shaped("bool")
+    if case.tensor_lr:
+        per_step["learning_rate"] = shaped("float32")
+    elif case.scheduler:
+        per_step["learning_rate"] = any_double()
+
+    def step(operands: list[Any], per_step: Keywords) -> Any:
+        return [tx.step(*x, **per_step) for (tx, _), x in zip(groups, operands, strict=True)]
+
+    operands = [(params, jax.eval_shape(tx.init, params), params) for tx, params in groups]
+    return step, (operands, per_step)
+
+
+def benchmark(work: Dense, inputs: Arrays, upstream: dict[str, Any]) -> Timed:
+    tx = getattr(refimpl, work.kernel)(**work.options, match=match_of(upstream))
+
+    def named(carried: Any) -> dict[str, Any]:
+        params, state = carried
+        fields = {name: x for name, x in state._asdict().items() if isinstance(x, list)}
+        fields |= {"param": params, "step": [np.asarray(x, np.float32) for x in state.step]}
+        return {f"{i}/{name}": x for name, leaves in fields.items() for i, x in enumerate(leaves)}
+
+    return _optimizing(work, inputs, tx.init, tx.step)._replace(named=named)
+
+
+def optax_benchmark(work: Dense, inputs: Arrays, upstream: dict[str, Any]) -> Timed:
+    tx = getattr(optax, work.kernel)(**work.options, **work.record.optax)
+
+    def step(grads: Any, state: Any, params: Any) -> Any:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return _optimizing(work, inputs, tx.init, step)
+
+
+def _optimizing(work: Dense, inputs: Arrays, init: Any, step: Any) -> Timed:
+    params, grads = (
+        [floats_of(inputs[name], work.dtype, shape, i) for i, shape in enumerate(work.shapes)]
+        for name in ("params", "grads")
+    )
+    # Every first state is zeros, and `init` would compile once for each shape.
+    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init, params))
+    return Timed(lambda old, grads: (step(grads, old[1], old[0]), {}), (params, state), (grads,))

@@ -1,0 +1,158 @@
+"""Replays PyTorch's optimizers, a parameter group at a time."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import refimpl
+from parity.kernels.optimizers import optimizer_named
+from parity.kernels.optimizers.roots import ROOT_ERROR, with_recorded_roots
+from parity.replay import Recorded, Replay, StepFunction, Tensors, non_defaults, varying_doubles
+from parity.trace.format import Options, Step
+from parity.trace.reader import Part
+
+_IMPLEMENTATION = ("fused", "foreach", "threads")
+_LOSS_SCALING = ("grad_scale", "found_inf")
+_ROOTS = Recorded(
+    {"recorded_roots": True},
+    "the CPU's torch.sqrt is not correctly rounded; with the roots that it gave, all is exact",
+)
+
+
+def _build(part: Part, keywords: dict[str, Any]) -> StepFunction:
+    groups = [(i, group) for i, group in enumerate(part.options["groups"]) if group["params"]]
+    names = [name for _, group in groups for name in group["params"]]
+    keywords = dict(keywords)
+    uses_roots = keywords.pop("recorded_roots", False)
+    rooted = [name for name in names if uses_roots and part.has_input(f"{name}/{ROOT_ERROR}")]
+
+    @jax.jit
+    def step_groups(
+        tensors: Tensors, inputs: Tensors, present: Tensors, doubles: Tensors
+    ) -> Tensors:
+        scalars = part.constants | doubles
+        scaling = {name: inputs[name] for name in _LOSS_SCALING if name in inputs}
+        new = dict(tensors)
+        for index, group in groups:
+            tx = _transform(part, index, scalars, _state_dtype(tensors, group) | keywords)
+            if not group["params"].keys().isdisjoint(rooted):
+                tx = with_recorded_roots(tx)
+            params = {name: tensors[f"{name}/param"] for name in group["params"]}
+            grads = {name: inputs.get(f"{name}/grad") for name in params}
+            active = {name: present.get(f"{name}/grad", True) for name in params}
+            state = _state_from(tensors | inputs, tx.init(params))
+            params, state = tx.step(grads, state, params, active=active, **scaling)
+            for field, leaves in (_fields(state) | {"param": params}).items():
+                new |= {f"{name}/{field}": leaf for name, leaf in leaves.items()}
+        new = {key: x for key, x in new.items() if not key.endswith(f"/{ROOT_ERROR}")}
+        return new | {f"{name}/step": new[f"{name}/step"].astype(jnp.float32) for name in names}
+
+    def take_step(tensors: Tensors, step: Step[np.ndarray]) -> Tensors:
+        # A stand-in for a missing gradient saves a compilation for each pattern of them.
+        sometimes = [name for name in part.occasional if name.endswith("/grad")]
+        present = {name: np.bool_(name in step.inputs) for name in sometimes}
+        stand_ins = {name: tensors[name.removesuffix("grad") + "param"] for name in sometimes}
+        for name in rooted:
+            stand_ins[f"{name}/{ROOT_ERROR}"] = np.zeros(tensors[f"{name}/param"].shape, np.int8)
+        rates = {f"{i}/lr" for i, group in groups if group.get("tensor_lr")}
+        doubles = varying_doubles(part, step) | {n: np.float32(step.scalars[n]) for n in rates}
+        if step.before:
+            tensors = _completed(part, tensors)
+        return step_groups(tensors, stand_ins | step.inputs, present, doubles)
+
+    return take_step
+
+
+def _completed(part: Part, tensors: Tensors) -> Tensors:
+    """Add the state that PyTorch creates lazily, so that every step has the same arguments."""
+    tensors = dict(tensors)
+    for index, group in enumerate(part.options["groups"]):
+        slots = _slot_names(part, index)
+        for name in group["params"]:
+            tensors.setdefault(f"{name}/step", np.float32(f"{name}/momentum_buffer" in tensors))
+            for slot in slots:
+                tensors.setdefault(f"{name}/{slot}", np.zeros_like(tensors[f"{name}/param"]))
+    return tensors
+
+
+def _state_dtype(tensors: Tensors, group: Options) -> dict[str, Any]:
+    """A GPU's Adam takes f32 parameters with bf16 averages."""
+    name = next(iter(group["params"]))
+    average = tensors.get(f"{name}/exp_avg")
+    is_mixed = average is not None and average.dtype != tensors[f"{name}/param"].dtype
+    return {"state_dtype": tensors[f"{name}/exp_avg"].dtype} if is_mixed else {}
+
+
+def _slot_names(part: Part, index: int) -> list[str]:
+    """Those that start as zeros."""
+    record = optimizer_named(part.kernel)
+    scalars = group_scalars(part.constants | dict.fromkeys(part.varying, True), index)
+    return [] if record.initial_value else record.slots_for(part.options["groups"][index] | scalars)
+
+
+def group_scalars(scalars: dict[str, Any], index: int) -> dict[str, Any]:
+    """One group's, without the prefix."""
+    prefix = f"{index}/"
+    return {name.removeprefix(prefix): x for name, x in scalars.items() if name.startswith(prefix)}
+
+
+def _fields(state: Any) -> dict[str, dict[str, Any]]:
+    return {field: leaves for field, leaves in state._asdict().items() if isinstance(leaves, dict)}
+
+
+def _state_from(tensors: Tensors, fresh: Any) -> Any:
+    return fresh._replace(
+        **{
+            field: {
+                name: tensors.get(f"{name}/{field}", leaf).astype(leaf.dtype)
+                for name, leaf in leaves.items()
+            }
+            for field, leaves in _fields(fresh).items()
+        }
+    )
+
+
+def _factory(kernel: str, group: Options) -> Any:
+    if kernel in ("adam", "adamw"):
+        return refimpl.adamw if group["decoupled_weight_decay"] else refimpl.adam
+    return getattr(refimpl, kernel)
+
+
+def _arguments(part: Part, index: int, scalars: dict[str, Any]) -> dict[str, Any]:
+    record, group = optimizer_named(part.kernel), part.options["groups"][index]
+    own = group_scalars(scalars, index)
+    flags = [x for x in (*record.flags, *_IMPLEMENTATION) if x != "decoupled_weight_decay"]
+    arguments = {record.argument(name): own[name] for name in sorted(own)}
+    return record.accepted(arguments | {flag: group[flag] for flag in flags if flag in group})
+
+
+def _transform(part: Part, index: int, scalars: dict[str, Any], keywords: dict[str, Any]) -> Any:
+    group = part.options["groups"][index]
+    layout = {name: param["layout"] for name, param in group["params"].items()}
+    factory = _factory(part.kernel, group)
+    return factory(**_arguments(part, index, scalars), layout=layout, **keywords)
+
+
+def _dtypes(part: Part) -> list[str]:
+    groups = part.options["groups"]
+    return [param["dtype"] for group in groups for param in group["params"].values()]
+
+
+def _describe(part: Part) -> list[str]:
+    groups, scalars = part.options["groups"], part.constants | dict.fromkeys(part.varying, ...)
+    words = [f"{len(groups)} groups"] if len(groups) > 1 else []
+    for index, group in enumerate(groups):
+        words += non_defaults(_factory(part.kernel, group), _arguments(part, index, scalars))
+    # PyTorch's own default says nothing.
+    words = [word for word in words if word != "foreach=False"]
+    return words + [name for name in _LOSS_SCALING if part.has_input(name)]
+
+
+def _recorded(part: Part) -> Recorded | None:
+    inputs = part.header["columns"]["inputs"]
+    return _ROOTS if any(name.endswith(f"/{ROOT_ERROR}") for name in inputs) else None
+
+
+REPLAY = Replay(_build, _describe, _dtypes, recorded=_recorded)

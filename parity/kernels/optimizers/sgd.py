@@ -1,0 +1,67 @@
+"""`torch.optim.SGD`."""
+
+import functools
+from collections.abc import Iterator
+
+from parity.kernels.case import DTYPES
+from parity.kernels.optimizers.cases import (
+    BOTH_LOOPS,
+    GPU_LONG,
+    GPU_SPECIAL,
+    GPUS,
+    LANES,
+    LARGE,
+    LONG,
+    ONE_CYCLE,
+    SCALED,
+    SPECIAL,
+    THREADED,
+    TINY,
+    DenseCase,
+    foreach_on_gpus,
+    unfused,
+)
+from parity.kernels.optimizers.optimizer import Optimizer
+
+_MOMENTUM = {"lr": 0.03, "momentum": 0.9, "dampening": 0.1}
+_NESTEROV = {"lr": 0.03, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "maximize": True}
+
+
+def _cases() -> Iterator[DenseCase]:
+    case, loop = functools.partial(DenseCase, "sgd"), functools.partial(unfused, "sgd")
+    for dtype, lanes in LANES.items():
+        yield case(dtype, "sizes", _MOMENTUM, shapes=((lanes - 1,), (lanes,), (lanes + 1,)))
+        yield case(dtype, "all-options", _NESTEROV, **SCALED, **SPECIAL)
+    yield case("float32", "plain", {"lr": 0.1}, **LONG)
+    yield case("float32", "large", _MOMENTUM | {"weight_decay": 0.01}, **LARGE)
+    yield case("float32", "one-cycle", _MOMENTUM, scheduler=ONE_CYCLE, steps=60)
+    yield case(
+        "float32", "first-overflows", _MOMENTUM, loss_scale=2.0, overflows=(0,), shows_defect=True
+    )
+    yield case("float64", "tiny", _MOMENTUM, **TINY)
+    yield case("bfloat16", "tiny", _MOMENTUM, **TINY)
+    yield loop("float32", "loop-all-options", _NESTEROV, **SPECIAL)
+    yield loop("float16", "loop-sizes", _MOMENTUM, shapes=((31,), (32,), (33,)))
+    yield loop("bfloat16", "foreach-tiny", _MOMENTUM, **TINY)
+    yield loop("bfloat16", "loop-threads", _MOMENTUM, **THREADED)
+    for build in GPUS:
+        case = functools.partial(DenseCase, "sgd", match=build.name)
+        for dtype in DTYPES:
+            yield case(dtype, "long", _MOMENTUM, **GPU_LONG)
+            yield case(dtype, "all-options", _NESTEROV, **SCALED, **GPU_SPECIAL)
+        yield case("float32", "tensor-lr", {"weight_decay": 0.01}, tensor_lr=True, **BOTH_LOOPS)
+    yield from foreach_on_gpus("sgd", "all-options", _NESTEROV, **GPU_SPECIAL)
+
+
+SGD = Optimizer(
+    name="SGD",
+    scalars=("lr", "weight_decay", "momentum", "dampening"),
+    flags=("maximize", "nesterov"),
+    slots={"momentum_buffer": "momentum"},
+    counts_steps=False,
+    cases=tuple(_cases()),
+    sample="torch/sgd-float32-all-options",
+    formulas="sgd",
+    benchmark={"momentum": 0.9},
+    optax={"learning_rate": 1e-3},
+)

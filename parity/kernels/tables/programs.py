@@ -1,0 +1,91 @@
+"""A lookup and its step as a program, for `parity hlo` and `parity bench`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import refimpl
+from parity.bench.jax_side import Timed, floats_of
+from parity.builds import match_of
+from parity.hlo.program import Built, Keywords, any_double, enough, grown, shaped
+from parity.kernels.tables.cases import TableCase
+from parity.kernels.tables.replay import factory_of
+from parity.kernels.tables.workloads import Tables
+from parity.kernels.workload import Arrays
+
+
+def enlarged(case: TableCase) -> TableCase:
+    batch = enough(case.batch, min(dim for _, dim in case.tables))
+    sizes = case.batch_sizes and tuple((*ranks, batch) for ranks in case.batch_sizes)
+    tables: Any = tuple(map(grown, case.tables))
+    return dataclasses.replace(case, tables=tables, batch=batch, batch_sizes=sizes)
+
+
+def program(case: TableCase, keywords: Keywords) -> Built:
+    tbe = refimpl.TableBatchedEmbedding(
+        case.tables,
+        optimizer=factory_of(case.kernel)(**case.options, **keywords),
+        feature_table_map=case.features,
+        pooling=case.pooling,
+        output_dtype=case.output_dtype,
+        gradient_clipping=case.max_gradient is not None,
+        max_gradient=case.max_gradient or 0.0,
+        bounds_check=case.bounds_check,
+    )
+    sizes = case.batch_sizes
+    bags = sum(map(sum, sizes)) if sizes else case.batch * len(case.features or case.tables)
+    count = bags * case.bag[1]
+    scales = shaped("float32", count) if case.weighted else None
+    batch = shaped("int32", count), shaped("int32", bags + 1)
+
+    def lookup(state: Any, batch: Any, scales: Any) -> Any:
+        return tbe.lookup(state, batch[0], batch[1], scales, sizes)
+
+    def step(state: Any, batch: Any, scales: Any, grad: Any, per_step: Keywords) -> Any:
+        output, backward = jax.vjp(lambda x: lookup(state, batch, x), scales)
+        new = tbe.step(state, grad, batch[0], batch[1], scales, sizes, **per_step)
+        return output, backward(grad), new
+
+    per_step: Keywords = {} if case.lr_factor == 1 else {"learning_rate": any_double()}
+    if case.stochastic_rounding:
+        per_step["key"] = jax.eval_shape(jax.random.key, 0)
+    state = jax.eval_shape(tbe.init, [shaped(case.dtype, *spec) for spec in case.tables])
+    return step, (state, batch, scales, jax.eval_shape(lookup, state, batch, scales), per_step)
+
+
+def benchmark(work: Tables, inputs: Arrays, upstream: dict[str, Any]) -> Timed:
+    tbe = refimpl.TableBatchedEmbedding(
+        work.specs,
+        optimizer=factory_of(work.kernel)(**work.options, match=match_of(upstream)),
+        pooling=work.pooling,
+        output_dtype=work.output_dtype,
+        cache_precision=work.cache_dtype,
+    )
+    state = tbe.init(
+        [floats_of(inputs["weights"], work.dtype, spec, i) for i, spec in enumerate(work.specs)]
+    )
+    batch = inputs["indices"], inputs["offsets"], inputs.get("per_sample_weights")
+
+    def look_up(state: Any, batch: Any) -> Any:
+        return tbe.lookup(state, batch[0], batch[1], batch[2], work.batch_sizes)
+
+    def train(state: Any, batch: Any, grad_out: Any) -> Any:
+        output = look_up(state, batch)
+        # As in a model, the gradient waits for the output.
+        grad_out = jnp.where(output == output, grad_out, output)
+        key = jax.random.key(state.count) if work.stochastic_rounding else None
+        state = tbe.step(state, grad_out, *batch, work.batch_sizes, key)  # type: ignore[call-arg]
+        return state, {"output": output}
+
+    def named(state: Any) -> dict[str, Any]:
+        tables = enumerate(zip(tbe.weights(state), tbe.optimizer_state(state), strict=True))
+        return {
+            f"{i}/{n}": x for i, (w, rest) in tables for n, x in (rest | {"weights": w}).items()
+        }
+
+    if not work.steps:
+        return Timed(lambda _, *rest: ((), {"output": look_up(*rest)}), (), (state, batch))
+    grad_out = floats_of(inputs["grad_out"], work.output_dtype, work.output_shape(inputs))
+    return Timed(train, state, (batch, grad_out), named)
