@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from parity.builds import BUILDS, CURRENT
+from parity.builds import BUILDS
 from parity.hlo.program import Program
 from parity.kernels import CASES, SPECS, spec_of
 from parity.kernels.case import Case
@@ -22,7 +22,7 @@ ONE_PER_MATCH = tuple(
     _under(build.name, case)
     for build in BUILDS.values()
     for case in ONE_PER_KERNEL
-    if build in CURRENT or spec_of(case.kernel).takes_match
+    if case.runs_on(build)
 )
 
 

@@ -67,6 +67,10 @@ class Case:
         """Short runs keep every output, so that a failure shows its first wrong element."""
         return 1 if self.steps <= 20 else max(10, self.steps // 4)
 
+    def runs_on(self, build: Build) -> bool:
+        """Whether refimpl has the same call for another build."""
+        return True
+
     def generator(self) -> np.random.Generator:
         """The source of its inputs. Traces store them, so NumPy may change the stream."""
         return np.random.default_rng(zlib.crc32(self.name.encode()))

@@ -17,7 +17,6 @@ class KernelSpec:
         samples: For each kernel, the name of the case that `parity hlo` takes to stand for it.
         has_defects: Whether it has a module `defects`.
         watches: The class that `parity.record` takes, if any: its name, and how a user knows it.
-        takes_match: Whether refimpl's functions do. Otherwise they take a device's order.
     """
 
     package: str
@@ -26,7 +25,6 @@ class KernelSpec:
     benchmarks: tuple[Entry, ...] = ()
     has_defects: bool = False
     watches: tuple[str, str] | None = None
-    takes_match: bool = True
 
     def load(
         self,

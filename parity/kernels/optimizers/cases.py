@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from parity.builds import BUILDS
+from parity.builds import BUILDS, Build
 from parity.kernels.case import Case
 
 
@@ -38,6 +38,9 @@ class DenseCase(Case):
     flush_denormal: bool = False
     state_dtype: str | None = None
     threads: int | None = None
+
+    def runs_on(self, build: Build) -> bool:
+        return build.has_unfused or self.options.get("fused", True)
 
 
 LANES = {"float32": 8, "float64": 4, "bfloat16": 16, "float16": 16}

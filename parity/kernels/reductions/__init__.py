@@ -15,5 +15,4 @@ SPEC = KernelSpec(
         "torch/norm-float32-special",
     ),
     benchmarks=tuple(entries()),
-    takes_match=False,
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parity.builds import CURRENT
+from parity.builds import CURRENT, Build
 from parity.kernels.case import DTYPES, Case
 from parity.trace.patterns import spread_floats
 
@@ -34,6 +34,10 @@ class ReductionCase(Case):
 
     steps: int = 4
     period: int = 1021
+
+    def runs_on(self, build: Build) -> bool:
+        # A reduction takes an order, and a release has none of its own.
+        return build in CURRENT or "calls" not in self.options
 
 
 def terms_of(call: Call, pattern: np.ndarray, arguments: dict[str, Any]) -> np.ndarray:
