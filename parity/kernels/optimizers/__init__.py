@@ -1,13 +1,13 @@
 """PyTorch's optimizers. Each has a file with its record, and an entry here."""
 
 from parity.errors import look_up
-from parity.kernels.optimizers import adagrad, adam, sgd
+from parity.kernels.optimizers import adagrad, adam, rmsprop, sgd
 from parity.kernels.optimizers.optimizer import Optimizer
 from parity.kernels.optimizers.workloads import entries
 from parity.kernels.spec import KernelSpec
 
 # A subclass comes before its base.
-_RECORDS = adam.ADAMW, adam.ADAM, sgd.SGD, adagrad.ADAGRAD
+_RECORDS = adam.ADAMW, adam.ADAM, sgd.SGD, adagrad.ADAGRAD, rmsprop.RMSPROP
 
 OPTIMIZERS = {record.name.lower(): record for record in _RECORDS}
 SPEC = KernelSpec(
