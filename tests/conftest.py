@@ -33,6 +33,12 @@ def x64():
 
 
 @pytest.fixture
+def shared_programs(monkeypatch):
+    """Subprocesses find what this process has compiled only if they have as many devices."""
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", str(jax.config.jax_num_cpu_devices))
+
+
+@pytest.fixture
 def everything_native(monkeypatch):
     """Small leaves take the hardware's instructions too."""
     jax.clear_caches()

@@ -47,6 +47,7 @@ def reference(dtype, keep):
     }
 
 
+@pytest.mark.full(but=["jit-*", "*-float32-flush"])
 @pytest.mark.parametrize("keep", [False, True], ids=["flush", "keep"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("context", ["jit", "vmap", "scan", "constants", "eager"])
@@ -71,6 +72,7 @@ def test_operations_round_once(context, dtype, keep):
     assert_same_bits(actual, expected)
 
 
+@pytest.mark.full(but=["float32"])
 @pytest.mark.parametrize("dtype", DTYPES[:3])
 def test_global_x64_changes_nothing(x64, dtype):
     operands, expected = reference(dtype, False)
@@ -79,6 +81,9 @@ def test_global_x64_changes_nothing(x64, dtype):
     )
 
 
+@pytest.mark.full(
+    but=["1.0-float32-flush", "-0.0-float32-flush", "3.0-float32-flush", "3.0-float64-keep"]
+)
 @pytest.mark.parametrize("keep", [False, True], ids=["flush", "keep"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("constant", [0.0, -0.0, 1.0, 3.0, 0.1])
@@ -163,10 +168,12 @@ def test_hardware_is_trusted_where_it_has_an_fma():
     assert fallback._is_certain() == (has_fma and hasattr(jax.lax, "fma"))
 
 
+@pytest.mark.full(but=["one"])
 @pytest.mark.skipif(not ON_X86, reason="the flag names an x86 instruction set")
-def test_on_a_cpu_without_fma():
-    chosen = "(round_once and (jit or scan)) or do_not_merge or hardware_is_trusted"
-    command = [sys.executable, "-m", "pytest", "-n0", "-q", __file__, "-k", chosen]
+@pytest.mark.parametrize("operations", ["jit-float32-flush", "jit or scan"], ids=["one", "all"])
+def test_on_a_cpu_without_fma(operations):
+    chosen = f"(round_once and ({operations})) or do_not_merge or hardware_is_trusted"
+    command = [sys.executable, "-m", "pytest", "-n0", "-q", "--full", __file__, "-k", chosen]
     environment = os.environ | {"XLA_FLAGS": "--xla_cpu_max_isa=AVX"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -58,6 +58,7 @@ def test_a_flipped_bit_anywhere_else_fails_at_its_step(tmp_path, capsys, edit, s
     assert (status, result["verdict"], result["mismatch"]["step"]) == (1, "FAIL", step)
 
 
+@pytest.mark.full(but=["Flushing-torch/*", "Native-*"])
 @pytest.mark.parametrize(
     ("arithmetic", "golden"),
     [

@@ -97,6 +97,7 @@ def test_bad_input(changes, message):
         refimpl.embedding_bag(**{"input": [0, 1], "weight": ROWS, "offsets": [0]} | changes)
 
 
+@pytest.mark.full(but=["ids0-*", "ids2-*"])
 @pytest.mark.parametrize(
     ("ids", "offsets", "message"),
     [([0, 3], [0], "found 3"), ([0, 2**32], [0], "ids must be in"), ([0, 1], [1], "offsets must")],
@@ -146,6 +147,7 @@ def test_no_derivative_is_silently_zero():
     assert jax.grad(lambda w: refimpl.embedding_renorm(w, [0, 1], 2.0).sum())(ROWS).sum() == 3
 
 
+@pytest.mark.full(but=["special-True"])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("kind", ["special", "tiny"])
 def test_hardware_and_portable_arithmetic_agree(kind, weighted):

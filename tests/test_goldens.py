@@ -2,7 +2,7 @@ import pytest
 
 from parity.builds import has_another_dot, match_of, uncovered
 from parity.goldens import GOLDEN, path_of
-from parity.kernels import CASES
+from parity.kernels import CASES, QUICK
 from parity.trace.reader import find_traces, open_trace
 from tests.helpers import check_json
 
@@ -54,19 +54,39 @@ def assert_expected_verdicts(status, results, defects=DEFECTS):
     assert status == 0
 
 
-def test_the_goldens_replay(capsys):
-    status, results = check_json(capsys, "--all")
+def assert_every_golden_replayed(status, results):
+    """`.ci/run` also gives it the results of the installed command."""
     assert len(results) == sum(not case.live_only for case in CASES.values())
     assert_expected_verdicts(status, results)
 
 
-@pytest.mark.parametrize("library", ["torch", "fbgemm"])
+def test_one_golden_of_each_kind_replays(capsys, shared_programs):
+    status, results = check_json(capsys)
+    assert {result["name"] for result in results} == QUICK
+    assert_expected_verdicts(status, results)
+
+
+@pytest.mark.full
+def test_the_goldens_replay(capsys, shared_programs):
+    assert_every_golden_replayed(*check_json(capsys, "--all"))
+
+
+@pytest.mark.full(but=["*-*"])
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "torch/",
+        "fbgemm/",
+        "torch/adam-bfloat16-all-options",
+        "fbgemm/rowwise_adagrad-float32-long",
+    ],
+)
 def test_the_goldens_replay_on_the_hardwares_instructions(
-    capsys, monkeypatch, everything_native, library
+    capsys, monkeypatch, everything_native, prefix
 ):
     # Other processes would not see the fixture. Reductions of this size take them anyway.
     monkeypatch.setattr("parity.check.runner.worker_count", lambda: 1)
-    names = [c.name for c in RECORDED if c.library == library and not hasattr(c, "period")]
+    names = [c.name for c in RECORDED if c.name.startswith(prefix) and not hasattr(c, "period")]
     # Of the unfused optimizers, one case each is enough here.
     names = [n for n in names if "fused" not in CASES[n].options or "loop-all-options" in n]
     assert_expected_verdicts(*check_json(capsys, *(f"-k{name}" for name in names)))

@@ -107,6 +107,7 @@ def warp_dot(x, y, match, order=(1, 0, 2, 3)):
     return lanes.shuffle_down(threads, offsets[::-1] if match == "rocm" else offsets)[0]
 
 
+@pytest.mark.full(but=["cuda-*"])
 @pytest.mark.parametrize(
     ("match", "warps", "dtype"), [("cuda", 32, "float32"), ("rocm", 4, "float16")]
 )
@@ -130,6 +131,7 @@ def test_a_table_step_with_long_runs(match, warps, dtype):
     assert_same_bits(actual, (table, momentum))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "build",
     [
@@ -183,6 +185,7 @@ def test_the_gpus_per_sample_gradient_ignores_a_means_divisor(match, expected):
     assert gradient.tolist() == [expected] * 2
 
 
+@pytest.mark.full(but=["cuda-*"])
 @pytest.mark.parametrize(("match", "dim", "width"), [("cuda", 1600, 768), ("rocm", 1600, 1536)])
 def test_a_wide_per_sample_gradient_is_summed_in_parts(match, dim, width):
     table, grad, ids = random(0, (6, dim)), random(1, (1, dim)), np.arange(6)
@@ -235,6 +238,7 @@ def wide_batch(dims):
     return weights, sizes, [rng.integers(0, 5, x.sum()) for x in sizes]
 
 
+@pytest.mark.full(but=["cuda-*"])
 @pytest.mark.parametrize(
     ("match", "dims", "weighted", "cache"),
     [

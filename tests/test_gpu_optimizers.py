@@ -52,6 +52,7 @@ def test_the_machine_code(x64, index):
         )
 
 
+@pytest.mark.full(but=["shape1"])
 @pytest.mark.parametrize("shape", [(90, 52), (91, 51)])
 def test_the_hardwares_instructions_and_a_layout_change_no_bit(shape):
     param, grads = random(0, shape), [random(step, shape, kind="special") for step in (1, 2)]
@@ -112,6 +113,7 @@ def test_pow_follows_c_in_special_cases(x64, function):
     assert np.isnan(function(dtype(-4), dtype(0.5)))
 
 
+@pytest.mark.full
 def test_the_bound_on_inductors_variance(shifted_reciprocal):
     x = random(0, (300, 1117), kind="offset")
 

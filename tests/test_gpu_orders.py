@@ -14,6 +14,7 @@ def rows_of(x, axis):
 
 
 # The launches are worked out from `setReduceConfig`: blocks, height, width and vector.
+@pytest.mark.full(but=["order1-*", "order3-*", "order8-*"])
 @pytest.mark.parametrize(
     ("order", "shape", "axis", "dtype", "launch"),
     [
@@ -41,6 +42,7 @@ def test_eager_orders_agree_with_threads_played_out(order, shape, axis, dtype, l
 
 
 # From the TTGIR of Triton 3.6: sizePerThread, threadsPerWarp and warpsPerCTA along the reduction.
+@pytest.mark.full(but=["tile0-*", "tile5-*"])
 @pytest.mark.parametrize(
     ("tile", "shape", "axis", "dtype", "sm_90", "gfx942"),
     [
@@ -75,6 +77,7 @@ def test_a_split_and_a_chosen_load_width_agree_with_threads_played_out():
     assert_same_bits(reductions.sum(x, 1, order=order), expected)
 
 
+@pytest.mark.full(but=["order1"])
 @pytest.mark.parametrize(
     "order", [H100, MI300X, Triton(2, None, 2), Triton(8, 32, 2, warp_size=64)]
 )
@@ -86,6 +89,7 @@ def test_the_other_functions_differ_from_the_truth_by_rounding_only(order):
         np.testing.assert_allclose(getattr(reductions, name)(x, 1, order=order), expected, 4e-7)
 
 
+@pytest.mark.full(but=["70000"])
 @pytest.mark.parametrize("size", [70_000, 66_001])
 def test_clipping_takes_the_norm_that_foreach_norm_does(size):
     """Two chunks, read by vectors or one by one. The L1 norm needs no FMA."""
@@ -107,6 +111,7 @@ def test_clipping_takes_the_norm_that_foreach_norm_does(size):
     assert_same_bits(tx.update(grad, tx.init(grad))[1].total_norm, first + second)
 
 
+@pytest.mark.full(but=["32"])
 @pytest.mark.parametrize("warp_size", [32, 64])
 def test_a_looped_variance_is_welfords(warp_size):
     """A mean that is far from zero costs a sum of squares all its digits."""

@@ -29,6 +29,7 @@ def test_the_build_chooses_the_match():
     assert uncovered(H100 | {"gpu": "A100", "torch": "2.4.0"}) == ["gpu A100", "torch 2.4.0"]
 
 
+@pytest.mark.full(but=["adamw-*"])
 @pytest.mark.parametrize(
     "name", ["adamw-float32-long", "sum-float32-axes", "embedding_bag-float32-weighted"]
 )

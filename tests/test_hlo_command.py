@@ -228,6 +228,7 @@ def test_the_dump_keeps_other_flags_and_ignores_a_warm_cache(tmp_path):
     assert any(folder.glob("*step*.hlo.pb"))
 
 
+@pytest.mark.full
 def test_the_variable_reaches_the_workers_and_none_overwrites_another(tmp_path):
     script = """
 import sys

@@ -36,6 +36,7 @@ def test_the_samples_cover_every_kernel_and_match():
     assert {match for _, match in covered} == set(MATCHES)
 
 
+@pytest.mark.full(but=["torch/adamw-*", "fbgemm/table_sgd-*", "torch/sum-*"])
 @pytest.mark.parametrize("case", ONE_PER_KERNEL, ids=name_of)
 def test_a_kernel_on_every_platform(case):
     program = program_of(case, large=True)
@@ -46,11 +47,13 @@ def test_a_kernel_on_every_platform(case):
         assert_clean(program, platform)
 
 
+@pytest.mark.full(but=["*/adamw-*", "cuda/sgd-*", "rocm/sum-*"])
 @pytest.mark.parametrize("case", OF_GPUS, ids=name_of)
 def test_a_gpu_match_on_its_own_platform(case):
     assert_clean(program_of(case), case.match.partition("-")[0])
 
 
+@pytest.mark.full(but=["torch/*"])
 @pytest.mark.parametrize(
     ("name", "large"),
     [

@@ -73,6 +73,7 @@ def formulas_for(path, opmath="float32"):
     return trial.finding()
 
 
+@pytest.mark.full
 def test_stock_optax_is_named_with_the_decay_that_it_really_has(tmp_path):
     tx = optax.adamw(1e-3, weight_decay=0.1, mask={"b": False, "w": True})
     claim = {"weight_decay": 0.1, "mask": {"b": False, "w": True}}
@@ -86,6 +87,7 @@ def test_stock_optax_is_named_with_the_decay_that_it_really_has(tmp_path):
     assert not found.nearest
 
 
+@pytest.mark.full
 def test_a_false_provenance_is_not_believed(tmp_path, capsys):
     def lie(tensors, header, metadata):
         header["provenance"] |= {"device": "cpu", "torch": "2.14.1"}
@@ -230,6 +232,7 @@ def test_a_table_with_eps_inside_the_root(tmp_path):
     assert values(trial.finding(), "refimpl.TableBatchedEmbedding", "eps") == {"inside the root"}
 
 
+@pytest.mark.full(but=["*-numpy.sum"])
 @pytest.mark.parametrize(("library", "name"), [(np, "numpy.sum"), (jnp, "jax.numpy.sum")])
 def test_a_librarys_sum_is_named(tmp_path, library, name):
     x = cancelling(0, (40, 77), [1])
@@ -238,6 +241,7 @@ def test_a_librarys_sum_is_named(tmp_path, library, name):
     assert [fit.implementation for fit in found.fits] == [name]
 
 
+@pytest.mark.full
 def test_a_tiling_is_found_without_the_traces_word_for_it(tmp_path):
     def forget(tensors, header, metadata):
         header["provenance"] = {}

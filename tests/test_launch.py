@@ -16,6 +16,7 @@ LAYOUT = [(1, 0), None, None, (1, 0), (2, 0, 1), None]
 needs_new_xla = pytest.mark.skipif(not hasattr(jax.lax, "fma"), reason="older XLA makes copies")
 
 
+@pytest.mark.full(but=["sgd"])
 @pytest.mark.parametrize(
     ("tx", "dtype"),
     [
@@ -46,6 +47,7 @@ def test_small_leaves_share_a_kernel_and_keep_their_own_steps(monkeypatch, tx, d
     assert_same_bits([bundled, sharing], [apart, apart])
 
 
+@pytest.mark.full(but=["cuda"])
 @pytest.mark.parametrize(
     "tx",
     [refimpl.adamw(0.1, match="cuda"), refimpl.adamw(0.1, fused=False)],
@@ -57,6 +59,7 @@ def test_two_leaves_that_share_their_scalars_keep_their_own_steps(tx):
     assert_same_bits(jax.jit(tx.step)(grads, state, params), tx.step(grads, state, params))
 
 
+@pytest.mark.full(but=["nesterov"])
 @pytest.mark.parametrize(
     ("tx", "dtype"),
     [
@@ -86,6 +89,7 @@ def three_cores(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.full(but=["amsgrad"])
 @needs_new_xla
 @pytest.mark.parametrize(
     ("tx", "dtype", "rest"),
@@ -120,6 +124,7 @@ def test_pieces_on_a_mesh_of_one_device(three_cores, specs):
     assert_same_bits(jax.jit(step)(grads, params), tx.step(grads, state, params)[0])
 
 
+@pytest.mark.full(but=["adamw-*-float32-*"])
 @needs_new_xla
 @pytest.mark.parametrize("size", [3 * 2**18, 3 * 2**18 + 1], ids=["whole", "pieces"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -113,6 +113,7 @@ def copied(tree):
     return jax.tree.map(jnp.copy, tree)
 
 
+@pytest.mark.full(but=["plain"])
 @pytest.mark.parametrize(
     "loss", [Model.__call__, nnx.remat(Model.__call__)], ids=["plain", "remat"]
 )
@@ -130,6 +131,7 @@ def test_one_step_trains_dense_parameters_and_tables(loss):
     assert compiled.memory_analysis().temp_size_in_bytes < state.weights[0].nbytes / 10
 
 
+@pytest.mark.full
 def test_sharded_tables_train_in_the_same_step():
     mesh = mesh_of(4, explicit=True)
     tbe = refimpl.ShardedTableBatchedEmbedding(SPECS, mesh=mesh, placement=["row", "table"])
@@ -144,6 +146,7 @@ def test_sharded_tables_train_in_the_same_step():
     assert model.tables.state.weights[0].sharding.shard_shape((4, 17_509, 8)) == (1, 17_509, 8)
 
 
+@pytest.mark.full
 def test_weights_variable_batches_and_half_outputs():
     tbe = refimpl.TableBatchedEmbedding(SPECS, output_dtype="bfloat16", pooling="mean")
     model, optimizer = with_optimizer(Model(tbe, batch_size=[[1, 2], [2, 1]], weighted=True))
@@ -200,6 +203,7 @@ def test_misuse_of_tables_is_named():
         state.apply_gradients(grads=params)
 
 
+@pytest.mark.full
 def test_recomputation_and_donation_change_no_bit():
     ids, tx = np.arange(40).reshape(8, 5) % 7, refimpl.adamw(0.1)
 

@@ -12,6 +12,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 assert NOTEBOOKS, "no notebooks were found"
 
 
+@pytest.mark.full(but=["5-*"])
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_is_committed_with_its_plots_and_still_runs(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)

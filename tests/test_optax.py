@@ -39,6 +39,7 @@ def run_updates(tx, gradients, params=PARAMS, **extra_args):
     return params, state
 
 
+@pytest.mark.full(but=["sgd"])
 @each_optimizer
 def test_combinators(factory):
     tx = factory(0.125)
@@ -56,6 +57,7 @@ def test_combinators(factory):
     assert_same_bits(masked["a"], expected["a"])
 
 
+@pytest.mark.full(but=["sgd", "rowwise_adagrad"])
 @each_optimizer
 def test_inject_hyperparams_runs_but_rounds_them(factory):
     tx = optax.inject_hyperparams(factory)(learning_rate=optax.constant_schedule(0.1))
@@ -73,6 +75,7 @@ def test_inject_hyperparams_on_bf16_needs_a_wider_dtype():
     assert run_updates(tx, [params], params)[0].tolist() == [0.5] * 3
 
 
+@pytest.mark.full(but=["sgd", "rowwise_adagrad"])
 @each_optimizer
 def test_empty_scalar_and_none_leaves(factory):
     tx = factory(0.5)

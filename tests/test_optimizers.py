@@ -46,6 +46,7 @@ def test_fp16_adam_keeps_its_eps():
     assert from_one(refimpl.adam(0.1, eps=1e-8), [0], "float16") == 1
 
 
+@pytest.mark.full(but=["eager-15", "vmap-15", "constants-15", "scan-*"])
 @pytest.mark.parametrize("size", [15, LARGE])
 @pytest.mark.parametrize(
     "context", ["eager", "scan", "vmap", "constants", "x64", "shard_map", "export"]
@@ -89,6 +90,7 @@ def test_the_context_changes_no_bit(context, size):
     assert_same_bits(actual, expected)
 
 
+@pytest.mark.full(but=["sgd-*", "rmsprop-15"])
 @pytest.mark.parametrize("size", [15, LARGE])
 @pytest.mark.parametrize("name", DENSE)
 def test_the_callers_product_is_not_fused_into_the_kernel(name, size):
@@ -98,6 +100,7 @@ def test_the_callers_product_is_not_fused_into_the_kernel(name, size):
     assert_same_bits(actual, jax.jit(tx.step)(a * b, state, params * a))
 
 
+@pytest.mark.full(but=["adam-float32-*"])
 @pytest.mark.parametrize("kind", ["tiny", "special"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("name", ["adam", "sgd"])
@@ -120,6 +123,7 @@ def test_subnormals_flush_unless_kept():
     assert_same_bits(averages, [np.zeros(1, "f"), gradients[0] * np.float32(0.1)])
 
 
+@pytest.mark.full(but=["bfloat16"])
 @pytest.mark.parametrize("opmath", ["float64", jnp.float32, "bfloat16"])
 def test_opmath_is_the_precision_of_each_operation(opmath):
     bf16, work = jnp.dtype("bfloat16"), jnp.dtype(opmath).type
@@ -132,6 +136,7 @@ def test_opmath_is_the_precision_of_each_operation(opmath):
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.full(but=["16"])
 @pytest.mark.parametrize("size", [16, NATIVE_FROM_SIZE])
 def test_double_opmath_without_x64_is_the_double_kernel_rounded_once(size):
     p, g = random(5, (2, size))
@@ -157,6 +162,7 @@ def test_mask_switches_the_decay_off(mask):
     assert_same_bits(actual, {"w": decayed, "b": [undecayed]})
 
 
+@pytest.mark.full(but=["layout1"])
 @pytest.mark.parametrize("layout", list(itertools.permutations(range(3)))[1::2])
 def test_layout_puts_the_tail_where_pytorch_has_it(layout):
     params, *gradients = random(8, (30, 3, 7, 3))
@@ -169,6 +175,7 @@ def test_layout_puts_the_tail_where_pytorch_has_it(layout):
     assert (unaware.momentum_buffer != state.momentum_buffer).any()
 
 
+@pytest.mark.full(but=["*-15"])
 @pytest.mark.parametrize("size", [15, LARGE])
 @pytest.mark.parametrize("how", ["active", "traced", "none", "found_inf"])
 def test_a_skipped_leaf_keeps_its_bits_and_its_step(how, size):

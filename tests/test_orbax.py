@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import jax
+import pytest
 
 from tests.helpers import assert_same_bits
 from tests.sharded_run import Run, save
@@ -35,6 +36,7 @@ def start(*arguments):
     return subprocess.Popen(command, cwd=ROOT, stderr=subprocess.STDOUT, stdout=subprocess.PIPE)
 
 
+@pytest.mark.full
 def test_a_run_saved_on_four_devices_goes_on_on_two_after_a_kill_in_mid_save(tmp_path):
     save(tmp_path, 2, run_on(4).train(run_on(4).fresh(), range(2)))
     with start(tmp_path, "die") as process:
@@ -50,6 +52,7 @@ def test_a_stored_checkpoint_still_opens(tmp_path):
     assert_same_bits(resumed_on_two_devices(shutil.copytree(STORED, tmp_path / "run")), unbroken())
 
 
+@pytest.mark.full
 def test_two_processes_give_the_bits_of_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -64,6 +67,7 @@ def test_two_processes_give_the_bits_of_one(tmp_path):
     assert_same_bits(resumed_on_two_devices(tmp_path), unbroken())
 
 
+@pytest.mark.full
 def test_another_number_of_shards_is_refused(tmp_path):
     """In a process of its own: the reads that Orbax abandons would raise in a later test."""
     with start(shutil.copytree(STORED, tmp_path / "run"), "two-shards") as process:

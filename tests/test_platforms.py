@@ -40,6 +40,7 @@ def lowered_for(platform, function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
 
+@pytest.mark.full(but=["float32"])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_operations_round_once_on_integers(dtype):
     operands, expected = reference(dtype, False)
@@ -47,6 +48,7 @@ def test_operations_round_once_on_integers(dtype):
     assert_same_bits(actual, expected)
 
 
+@pytest.mark.full
 def test_flushing_does_not_rely_on_hardware_that_flushes(monkeypatch):
     """With every f32 in software, subnormals arise as they do on a GPU."""
     monkeypatch.setattr(
@@ -121,6 +123,7 @@ GOLDENS = [
 ]
 
 
+@pytest.mark.full
 def test_goldens_replay_as_on_a_tpu(capsys, monkeypatch, as_on_a_tpu):
     monkeypatch.setattr("parity.check.runner.worker_count", lambda: 1)
     as_on_a_tpu()
@@ -128,6 +131,7 @@ def test_goldens_replay_as_on_a_tpu(capsys, monkeypatch, as_on_a_tpu):
     assert {r["name"]: r["verdict"] for r in results} == dict.fromkeys(GOLDENS, "exact")
 
 
+@pytest.mark.full
 def test_transformations_as_on_a_tpu(as_on_a_tpu):
     tx, (params, *grads) = refimpl.sgd(0.1, momentum=0.9, opmath="float64"), random(0, (3, 16))
     mesh, split = jax.make_mesh((1,), ("devices",)), PartitionSpec("devices")
@@ -216,6 +220,7 @@ KERNELS = {
 }
 
 
+@pytest.mark.full(but=["adamw", "rmsprop", "bag"])
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_tpu_gets_no_doubles_and_no_approximate_operation(name):
     text = lowered_for("tpu", KERNELS[name], np.ones((8, 4), np.float32))

@@ -48,6 +48,7 @@ def test_a_known_order_is_named_for_the_shape_that_it_ran_on():
     assert recover_sum(function, (77, 4), 0).equals[0] == "TorchCUDA(multiprocessors=132)"
 
 
+@pytest.mark.full(but=["0"])
 @pytest.mark.parametrize("seed", range(2))
 def test_a_random_tree_with_random_roundings(seed):
     rng, pairs = np.random.default_rng(seed), []

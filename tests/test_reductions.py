@@ -42,6 +42,7 @@ def run_tree(tree, row):
     return eval(code, {"x": row, "bfloat16": lambda x: np.float32(jnp.bfloat16.dtype.type(x))})
 
 
+@pytest.mark.full(but=["float32"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_exact_sum_is_correctly_rounded_in_any_order(x64, dtype):
     a, b, c = (x[np.isfinite(x.astype(float))][:3000] for x in rational.operands(0, dtype))
@@ -66,6 +67,7 @@ def test_the_exact_sum_of_special_values():
     assert_same_bits(reductions.sum(x, 1, order=Exact()), expected)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dtype", "most"), [("float32", 1), ("float64", 4)])
 def test_the_other_exact_functions_are_within_their_bounds(x64, dtype, most):
     x = (random(0, (60, 50), dtype, "offset") + 10.0 ** np.arange(-50, 10)[:, None]).astype(dtype)
@@ -148,6 +150,7 @@ def test_the_accumulator_is_selectable(dtype, accumulator):
     assert_same_bits(actual, total.astype(dtype))
 
 
+@pytest.mark.full(but=["sum"])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_jit_and_vmap_change_no_bit(name):
     """The caller's product must not fuse with the sums, and vmap takes the portable arithmetic."""
@@ -162,6 +165,7 @@ def test_jit_and_vmap_change_no_bit(name):
     assert_same_bits(jax.vmap(reduce)(x * y), expected)
 
 
+@pytest.mark.full(but=["float32"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_hardware_and_the_portable_arithmetic_agree_on_zeros_and_subnormals(dtype):
     x = np.stack([random(0, (64, 1024), dtype, "tiny"), np.full((64, 1024), -0.0, dtype)], 1)
@@ -172,6 +176,7 @@ def test_the_hardware_and_the_portable_arithmetic_agree_on_zeros_and_subnormals(
         assert np.signbit(reduce(x)[1, 1]) == (order == Pairwise())
 
 
+@pytest.mark.full(but=["sum-*", "std-*"])
 @pytest.mark.parametrize(
     ("ours", "plain"),
     [
@@ -273,6 +278,7 @@ class Rearranged(Order):
         return rearranged(self.seed, terms).fold(1).fold(-1).fold()
 
 
+@pytest.mark.full(but=["0", "3"])
 @pytest.mark.parametrize("seed", range(8))
 def test_terms_rearrange_as_arrays_do(seed):
     x = random(seed, [(720,), (2, 720), (720, 3), (2, 720, 3)][seed % 4], kind="wide")

@@ -14,6 +14,7 @@ MODES = [
 ]
 
 
+@pytest.mark.full(but=["*-options0"])
 @pytest.mark.parametrize("options", MODES)
 @pytest.mark.parametrize("rows", [None, [1, 3, 1], np.array([0, 1, 0, 1, 0], bool)])
 def test_rows_that_were_not_looked_up_keep_their_bits(rows, options):
@@ -37,6 +38,7 @@ def test_traced_ids_outside_the_table_mark_no_row():
     assert "outside its table" in error.get()
 
 
+@pytest.mark.full(but=["shape2-*"])
 @pytest.mark.parametrize(
     ("shape", "as_table"), [((), (1, 1)), ((6,), (6, 1)), ((2, 3, 4), (2, 12))]
 )
@@ -83,6 +85,7 @@ def double_model(table, gradients, lookups, lr, decay, start_iter, lower_bound, 
     return table
 
 
+@pytest.mark.full(but=["0-0-0.7-float32-*"])
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-5), ("bfloat16", 0.05)]
 )

@@ -62,6 +62,7 @@ def train(tx, mesh=None, by_hand=False, draw=tree, specs=SPECS):
 on_one_device = functools.cache(lambda tx: train(tx)[0])
 
 
+@pytest.mark.full(but=["sgd-8-auto"])
 @pytest.mark.parametrize(
     ("name", "devices", "mode"),
     [
@@ -95,12 +96,14 @@ def test_without_specs_each_shard_is_a_tensor_with_a_tail_of_its_own():
     assert not np.array_equal(actual, two_steps(params))
 
 
+@pytest.mark.full(but=["shard_map"])
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 def test_clipping_takes_the_norm_of_the_whole(mode):
     mesh = mesh_of(4, explicit=mode == "explicit")
     assert_same_bits(train(CLIPPED, mesh, mode == "shard_map")[0], on_one_device(CLIPPED))
 
 
+@pytest.mark.full(but=["shard_map"])
 @pytest.mark.parametrize("mode", ["explicit", "shard_map"])
 def test_a_row_wise_optimizer_shares_only_its_largest_count(mode):
     def table(seed):

@@ -103,6 +103,7 @@ def problem(variant):
     return specs, options, weights, by_rank, per_call, (outputs, final)
 
 
+@pytest.mark.full(but=["adagradw-(8,)-*"])
 @pytest.mark.parametrize(
     ("variant", "mesh", "layout"),
     [
@@ -124,6 +125,7 @@ def test_sharding_changes_no_bit(variant, mesh, layout):
     assert_same_bits(train(tbe, weights, batches, **per_call), expected)
 
 
+@pytest.mark.full
 def test_memory_and_traffic_follow_the_batch_and_not_the_tables():
     def compiled(rows):
         specs, optimizer = [(rows, 8), (rows // 8, 8)], refimpl.rowwise_adagrad()

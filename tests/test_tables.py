@@ -33,6 +33,7 @@ def train(tbe, state, batch, grad_out, **options):
     return out, tbe.weights(state), tbe.optimizer_state(state)
 
 
+@pytest.mark.full(but=["fbgemm/adagradw-float32-long"])
 @pytest.mark.parametrize(
     "case",
     [
@@ -75,6 +76,7 @@ def test_the_dense_transform_has_the_goldens_bits(case):
             assert compare.digest(np.asarray(ours[name])) == step.digests[name], (step.number, name)
 
 
+@pytest.mark.full(but=["float32"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_padding_jit_and_the_formulation_change_no_bit(dtype):
     tbe = refimpl.TableBatchedEmbedding(
@@ -98,6 +100,7 @@ def test_padding_jit_and_the_formulation_change_no_bit(dtype):
     assert_same_bits(serial, data_parallel)
 
 
+@pytest.mark.full(but=["cuda"])
 @pytest.mark.parametrize("platform", ["cuda", "rocm"])
 def test_accelerators_get_no_floating_point_scatter_add(platform):
     tbe = refimpl.TableBatchedEmbedding([(10_000, 8)], optimizer=refimpl.adagradw())
@@ -114,6 +117,7 @@ def test_accelerators_get_no_floating_point_scatter_add(platform):
     assert not [body for body in combiners if re.search(r"stablehlo.add .*tensor<b?f\d+>", body)]
 
 
+@pytest.mark.full(but=["bfloat16"])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_donated_step_holds_nothing_of_a_tables_size(dtype):
     """At the size where upstream's 32-bit addresses wrapped."""
@@ -145,6 +149,7 @@ def test_no_index_is_flattened_past_2_to_the_31():
         assert not re.search(r"tensor<\d{10}", lowered.as_text())
 
 
+@pytest.mark.full(but=["*-float16"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("start", [1.0, -3e-6])
 def test_stochastic_rounding_is_unbiased_and_follows_the_key(dtype, start):
@@ -205,6 +210,7 @@ def test_global_decay_and_max_norm_follow_a_double_model():
     )
 
 
+@pytest.mark.full(but=["float32-*"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
 def test_what_fbgemm_cannot_run_follows_a_double_model(dtype, tolerance):
     """Adagrad on a variable batch, a weighted mean, a table split over features, and bf16."""
@@ -259,6 +265,7 @@ def run_small(mode, ids, offsets=(0, 2, 3), wrap=lambda f: f):
     return run(jnp.array(ids), jnp.array(offsets))
 
 
+@pytest.mark.full(but=["*-jit"])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
     ("mode", "out", "first_table"),
@@ -272,6 +279,7 @@ def test_bounds_modes(recwarn, wrap, mode, out, first_table):
     assert any("1 ids are outside" in str(w.message) for w in recwarn) == (mode == "warning")
 
 
+@pytest.mark.full(but=["fatal-*", "none-*"])
 @pytest.mark.parametrize(
     ("mode", "ids", "offsets", "counts", "message"),
     [
@@ -292,6 +300,7 @@ def test_a_refused_batch_changes_nothing(mode, ids, offsets, counts, message):
     assert jax.jit(tbe.check_bounds)(jnp.array(ids), jnp.array(offsets)) == counts
 
 
+@pytest.mark.full(but=["0-offsets0-*", "3-offsets1-*"])
 @pytest.mark.parametrize(("offsets", "shape"), [([0], (0, 2)), ([0, 0, 0], (1, 2))])
 @pytest.mark.parametrize("capacity", [0, 3])
 def test_an_empty_batch_is_a_step(offsets, shape, capacity):

@@ -175,6 +175,7 @@ def test_tables():
     assert "0/momentum1" in failure(check, functools.partial(table_adagrad, order=-1))
 
 
+@pytest.mark.full
 def test_a_reduction():
     def kernel(x, axes, threads):
         return refimpl.reductions.sum(x, axes, order=refimpl.reductions.TorchCPU(threads))

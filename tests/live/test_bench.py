@@ -73,6 +73,7 @@ def test_each_family_has_its_peers_bits(capsys, tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.full
 def test_tables_take_fbgemms_options(capsys):
     status, results = bench(
         capsys,
@@ -85,6 +86,7 @@ def test_tables_take_fbgemms_options(capsys):
     assert [table["batch"] for table in result["workload"]["tables"]] == [[3, 4], [2, 2]]
 
 
+@pytest.mark.full
 def test_what_fbgemm_cannot_run_is_timed_and_not_checked(capsys):
     arguments = "-k lookup --num-tables 1 --num-embeddings 9 --batch-size 2 --cache-precision fp16"
     status, results = bench(capsys, arguments)
@@ -102,6 +104,7 @@ def test_the_terms_of_a_half_precision_sum_show_its_order(shape):
         assert len({0.0, terms.sum().item(), terms.flip(0).sum().item()}) == 3
 
 
+@pytest.mark.full
 def test_one_ulp_in_the_last_timed_call_is_found(capsys, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), os.getcwd()]))

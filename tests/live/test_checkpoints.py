@@ -286,6 +286,7 @@ def new_tables(kernel, options):
     return refimpl.TableBatchedEmbedding(TABLES, feature_table_map=FEATURES, optimizer=optimizer)
 
 
+@pytest.mark.full(but=["adagradw-*"])
 @pytest.mark.parametrize(
     ("kernel", "dtype", "options", "suffix"),
     [

@@ -15,7 +15,7 @@ def collected(tmp_path, *arguments):
     return status, {outcome.pop("stage"): outcome for outcome in summary}
 
 
-def test_it_records_replays_and_measures(tmp_path):
+def test_it_records_replays_and_measures(tmp_path, shared_programs):
     filters = "-k", "torch/sgd-float32-plain", "-k", "torch/std-float32"
     workload = "reduce/sum-f32-inner"
     status, stages = collected(tmp_path, "--match", "cpu", *filters, "--benchmarks", workload)

@@ -6,15 +6,20 @@ from pathlib import Path
 import pytest
 
 from parity.cli import main
-from parity.kernels import CASES
+from parity.kernels import CASES, QUICK
 from tests.helpers import check_json
 from tests.live.test_torch import BEFORE_THE_FIXES, HALF_DEFECTS
 from tests.test_goldens import DEFECTS, assert_expected_verdicts
 
 EXAMPLE = Path(__file__).parents[2] / "examples/recommender.py"
+# Every kernel, in the programs that `parity check` compiles anyway, and torch 2.13's defects.
+SOME = [name for name in sorted(QUICK) if CASES[name].match == "cpu" and "float32" in name]
+SOME += ["torch/sgd-bfloat16-sizes", "torch/adagrad-float16-long", "bag-float32-by-frequency"]
 
 
-def test_check_live_names_the_defects_of_the_installed_torch(capsys):
+@pytest.mark.full(but=["some"])
+@pytest.mark.parametrize("names", [SOME, []], ids=["some", "all"])
+def test_check_live_names_the_defects_of_the_installed_torch(capsys, shared_programs, names):
     broken = {
         name: HALF_DEFECTS[case.kernel]
         for name, case in CASES.items()
@@ -23,10 +28,11 @@ def test_check_live_names_the_defects_of_the_installed_torch(capsys):
     }
     if BEFORE_THE_FIXES:
         broken["torch/embedding_bag-float32-by-frequency"] = "bag-wrong-frequency"
-    assert_expected_verdicts(*check_json(capsys, "--live"), DEFECTS | broken)
+    filters = [f"-k{name}" for name in names]
+    assert_expected_verdicts(*check_json(capsys, "--live", *filters), DEFECTS | broken)
 
 
-def test_across_releases_only_real_changes_count(tmp_path, capsys):
+def test_across_releases_only_real_changes_count(tmp_path, capsys, shared_programs):
     # Without AVX2, PyTorch does not fuse SGD's multiply and add.
     scalar = tmp_path / "python"
     scalar.write_text(f'#!/bin/sh\nATEN_CPU_CAPABILITY=default exec "{sys.executable}" "$@"\n')
@@ -63,6 +69,7 @@ def test_recording_needs_no_jax(tmp_path):
     assert len(list(tmp_path.rglob("*.safetensors"))) == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["generated", "file"])
 def test_the_example_is_exact(tmp_path, capsys, source):
     ratings = tmp_path / "ratings.csv"

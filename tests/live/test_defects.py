@@ -7,6 +7,7 @@ import parity
 from parity.builds import release
 from parity.defects import DEFECTS
 from parity.kernels import CASES, spec_of
+from parity.kernels.reductions.driver import threads
 from parity.verdict import Verdict
 from tests import test_goldens
 from tests.damage import with_one_wrong_bit
@@ -28,6 +29,7 @@ def test_every_defect_has_a_reproducer():
     assert set(REPRODUCERS.values()) == {defect.name for defect in DEFECTS}
 
 
+@pytest.mark.full(but=["torch/sgd-bfloat16-sizes", "torch/adagrad-*"])
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=before_the_fixes) for name in ONLY_IN_2_13]
@@ -37,6 +39,13 @@ def test_a_defect_excuses_only_its_own_bits(tmp_path, name):
     case, whole = CASES[name], tmp_path / "whole.safetensors"
     spec_of(case.kernel).load("driver").run(case, whole)
     assert_excuses_only_its_own_bits(whole, REPRODUCERS[name], tmp_path)
+
+
+@pytest.fixture
+def one_thread():
+    """With more, the defective kernel races, and what it then reads is not compared."""
+    with threads(1):
+        yield
 
 
 def record_sgd(path, params):
@@ -50,7 +59,7 @@ def record_sgd(path, params):
 
 @before_the_fixes
 @pytest.mark.parametrize("full_every", [1, 10])
-def test_the_bits_of_a_nan_are_misread_too(tmp_path, full_every):
+def test_the_bits_of_a_nan_are_misread_too(tmp_path, one_thread, full_every):
     param, path = to_torch(random(0, 47, "float16")), tmp_path / "whole.safetensors"
     optimizer = torch.optim.SGD([param], lr=0.1, momentum=0.9, maximize=True, fused=True)
     parity.record(optimizer, path, steps=4, full_every=full_every)
@@ -63,7 +72,7 @@ def test_the_bits_of_a_nan_are_misread_too(tmp_path, full_every):
 
 
 @before_the_fixes
-def test_half_blocks_excuse_no_other_momentum(tmp_path):
+def test_half_blocks_excuse_no_other_momentum(tmp_path, one_thread):
     params = [to_torch(random(0, 47, dtype)) for dtype in ("bfloat16", "float32")]
     record_sgd(whole := tmp_path / "whole.safetensors", params)
     assert (check(whole).verdict, check(whole).skipped) == (Verdict.DEFECT, {})

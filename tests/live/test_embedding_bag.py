@@ -29,6 +29,7 @@ def assert_exact(result):
         assert result.verdict == Verdict.EXACT, result
 
 
+@pytest.mark.full
 def test_pytorchs_own_samples(tmp_path):
     torch.manual_seed(0)
     (info,) = (op for op in op_db if op.name == "nn.functional.embedding_bag")
@@ -49,6 +50,7 @@ def test_pytorchs_own_samples(tmp_path):
         assert_exact(check(tmp_path / str(index)))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("options", "dim", "weighted"),
@@ -95,6 +97,7 @@ def test_the_organ_pipe_reaches_the_heapsort(monkeypatch):
     assert (whole != without).any()
 
 
+@pytest.mark.full(but=["1.0-float32", "inf-bfloat16"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("norm_type", [1.0, 2.0, float("inf")])
 def test_renorm(dtype, norm_type):

@@ -73,6 +73,7 @@ def drawn_case_is_exact(mode, data):
     assert result.verdict == Verdict.EXACT, result
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mode", ["none", "l2", "decouple", "cowclip"])
 @settings(max_examples=4, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
@@ -80,6 +81,7 @@ def test_drawn_options(mode, data):
     drawn_case_is_exact(mode, data)
 
 
+@pytest.mark.full
 @settings(max_examples=16, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
 def test_drawn_counter_options(data):
@@ -138,6 +140,7 @@ def test_modes_can_be_fbgemms_enums():
     assert tx.init(np.ones((2, 4), np.float32)).max_counter == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kernel", ["table_sgd", "table_adagrad", "rowwise_adagrad"])
 @settings(max_examples=4, deadline=None, derandomize=True, database=None)
 @given(data=st.data())

@@ -22,6 +22,7 @@ def one_thread():
     torch.set_num_threads(before)
 
 
+@pytest.mark.full(but=["shape0-*"])
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((600,), "float32"), ((600,), "bfloat16"), ((77, 32), "float32")]
 )
@@ -62,6 +63,7 @@ def record_bf16_sgd(folder):
     return folder / "run.safetensors"
 
 
+@pytest.mark.full
 def test_bf16_sgd(tmp_path):
     (found,) = identify(record_bf16_sgd(tmp_path))
     assert {v.options.get("defect") for v in found.fits} == {

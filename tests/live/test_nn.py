@@ -7,6 +7,7 @@ import refimpl
 from tests.helpers import assert_same_bits, random
 
 
+@pytest.mark.full(but=["*max_norm*"])
 @pytest.mark.parametrize(
     "options",
     [{"mode": "sum", "max_norm": 2.5, "include_last_offset": True}, {"padding_idx": 2}],

@@ -19,6 +19,7 @@ def run(script, *arguments):
     return result.stdout
 
 
+@pytest.mark.full
 def test_the_recommender_goes_on_in_flax_and_comes_back(tmp_path):
     run("port_recommender.py", "--out", tmp_path / "port", "--steps", "120")
     results = json.loads((tmp_path / "port/results.json").read_text())
@@ -32,6 +33,7 @@ def test_the_recommender_goes_on_in_flax_and_comes_back(tmp_path):
     assert (tmp_path / "port/curves.png").stat().st_size
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("options", [["--dtype=float32"], ["--dtype=bfloat16", "--replay-only"]])
 def test_a_pretrained_transformer_replays_exactly(options):
     """The example asserts that parameters and state have PyTorch's bits after each step."""

@@ -24,6 +24,7 @@ def assert_exact(name, x, axes, count=1, **options):
     assert_same_bits(actual, to_numpy(expected))
 
 
+@pytest.mark.full(but=["12", "15"])
 @pytest.mark.parametrize("seed", range(24))
 def test_drawn_shapes(x64, seed):
     draw, shape = python_random.Random(seed), [10**6]
@@ -37,6 +38,7 @@ def test_drawn_shapes(x64, seed):
     assert_exact(name, x, axes, draw.choice([1, 2, 4, 16]))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 2), ("bfloat16", 16)])
 def test_16_million_terms(dtype, count):
     assert_exact("sum", cancelling(0, [2**24 - 3], [0], dtype), [0], count)
@@ -47,12 +49,14 @@ def test_the_last_threads_columns(columns):
     assert_exact("sum", cancelling(0, (1000, columns), [0]), [0], 16)
 
 
+@pytest.mark.full(but=["float32"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_tail_of_a_norm(x64, dtype):
     for length in 3, 6, 15:
         assert_exact("norm", random(0, (200, length), dtype, "offset"), [1])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["sum", "mean", "var", "std", "linalg.vector_norm"])
 def test_pytorchs_own_samples(name):
     torch.manual_seed(0)
@@ -78,6 +82,7 @@ def test_pytorchs_own_samples(name):
     assert checked >= 10
 
 
+@pytest.mark.full(but=["dtypes0"])
 @pytest.mark.parametrize(
     "dtypes", [["float32"] * 3, ["bfloat16", "float32", "float16"], ["float16"] * 3]
 )

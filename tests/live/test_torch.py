@@ -34,6 +34,7 @@ def assert_exact_but_for_known_defects(result):
         assert result.verdict == Verdict.EXACT, result
 
 
+@pytest.mark.full(but=["SGD-float32"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "info",
@@ -78,6 +79,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kernel", OPTIONS)
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
@@ -97,6 +99,7 @@ def test_drawn_options(kernel, data):
         assert_exact_but_for_known_defects(check(Path(folder, "trace")))
 
 
+@pytest.mark.full(but=["Adam-*-bfloat16"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     ("name", "options", "length"),

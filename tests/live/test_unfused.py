@@ -31,6 +31,7 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.full(but=["SGD"])
 @pytest.mark.parametrize("name", ["Adam", "SGD", "Adagrad"])
 def test_pytorchs_own_inputs_as_groups(tmp_path, name):
     (info,) = (info for info in optim_db if info.optim_cls.__name__ == name)
@@ -52,6 +53,7 @@ def test_the_root_is_the_only_difference_and_may_be_one_ulp_off(
     assert record(tmp_path / "t", optimizer).verdict == verdict
 
 
+@pytest.mark.full(but=["AdamW-*"])
 @pytest.mark.parametrize(("name", "dtype"), [("AdamW", "float32"), ("Adagrad", "float64")])
 def test_the_bound_of_one_step(name, dtype):
     weight, *gradients = 0.02 * torch.randn(11, 50_001, dtype=getattr(torch, dtype))
