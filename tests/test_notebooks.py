@@ -10,11 +10,11 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 assert NOTEBOOKS, "no notebooks were found"
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
-@pytest.mark.full(but=["5-*"])
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_is_committed_with_its_plots_and_still_runs(path, tmp_path):
+@each_notebook
+def test_a_notebook_is_committed_with_its_plots(path):
     notebook = nbformat.read(path, as_version=4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     outputs = [output for cell in cells for output in cell.outputs]
@@ -23,6 +23,11 @@ def test_a_notebook_is_committed_with_its_plots_and_still_runs(path, tmp_path):
     assert not [output.ename for output in outputs if output.output_type == "error"]
     assert any("image/png" in output.get("data", {}) for output in outputs), "it has no plot"
 
+
+@pytest.mark.full(but=["5-*"])
+@each_notebook
+def test_a_notebook_still_runs(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
     # With no installed kernel in sight, Jupyter starts this interpreter.
     kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
     client = NotebookClient(notebook, kernel, timeout=900, force_raise_errors=True)
