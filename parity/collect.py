@@ -16,6 +16,7 @@ from typing import Any
 from parity import goldens, report
 from parity.bench.catalogue import ENTRIES
 from parity.builds import MATCHES
+from parity.commands import add_command, add_filter
 from parity.errors import InputError
 from parity.kernels import CASES
 from parity.kernels.case import Case
@@ -32,13 +33,10 @@ Stage = tuple[str, list[str]]
 def register(commands: Any) -> None:
     """Add the command."""
     about = "on a GPU machine: record its goldens, replay all goldens, and run the benchmarks"
-    parser = commands.add_parser("collect", help=about, description=about)
+    parser = add_command(commands, "collect", about, _collect)
     parser.add_argument("archive", type=Path, help="the .tar.xz file to write")
     parser.add_argument("--match", choices=MATCHES, default="cuda", help="this machine's torch")
-    parser.add_argument(
-        "-k", dest="filters", action="append", default=[], metavar="TEXT",
-        help="only cases whose names contain TEXT",
-    )  # fmt: skip
+    add_filter(parser, "cases")
     parser.add_argument(
         "--benchmarks", nargs="*", default=_BENCHMARKS, metavar="TEXT",
         help="other workloads of parity bench, as its -k takes them, or none",
@@ -46,7 +44,6 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--seconds", type=float, default=_SECONDS, help="when to stop, and keep what is done"
     )
-    parser.set_defaults(run=_collect)
 
 
 def _collect(arguments: argparse.Namespace) -> int:

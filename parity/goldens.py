@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from parity.atomic import replacing
 from parity.errors import InputError
 from parity.kernels.case import Case
 from parity.oracles.process import run_oracle
@@ -47,8 +48,6 @@ def record_goldens(
         for case in recorded:
             target = path_of(case, folder)
             target.parent.mkdir(parents=True, exist_ok=True)
-            # The rename is atomic only within one file system.
-            unfinished = target.with_name(f".{target.name}.tmp")
-            shutil.move(path_of(case, Path(scratch)), unfinished)
-            unfinished.replace(target)
+            with replacing(target) as unfinished:
+                shutil.move(path_of(case, Path(scratch)), unfinished)
     return recorded

@@ -38,6 +38,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as `1 step` or `2,000 steps`."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def summary(results: list[Result]) -> dict[str, int]:
     """How many results have each verdict."""
     counts = collections.Counter(result.verdict for result in results)

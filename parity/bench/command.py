@@ -16,6 +16,7 @@ from parity.bench.catalogue import ENTRIES
 from parity.bench.processes import Workers
 from parity.bench.result import Bits
 from parity.bench.table_flags import at_least
+from parity.commands import add_command, add_filter
 from parity.commands.shared import matching
 from parity.errors import InputError
 
@@ -26,11 +27,8 @@ _PLOTS = ".png", ".svg", ".pdf"
 def register(commands: Any) -> None:
     """Add the command to the parser's."""
     about = "time refimpl beside PyTorch, FBGEMM and Optax, and check the bits of what was timed"
-    parser = commands.add_parser("bench", help=about, description=about)
-    parser.add_argument(
-        "-k", dest="filters", action="append", default=[], metavar="TEXT",
-        help="only workloads whose names contain TEXT; if given several times, any of them",
-    )  # fmt: skip
+    parser = add_command(commands, "bench", about, _run)
+    add_filter(parser, "workloads")
     parser.add_argument("--list", action="store_true", help="print the names, and run nothing")
     parser.add_argument(
         "--scale", nargs="+", type=at_least(float, 1e-9), default=[1.0], metavar="FACTOR",
@@ -53,7 +51,6 @@ def register(commands: Any) -> None:
     )  # fmt: skip
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a new .png, .svg or .pdf file")
     table_flags.add_to(parser)
-    parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -15,6 +15,7 @@ import optax
 from parity.bench.worker import Runner, median_seconds
 from parity.kernels import spec_of
 from parity.kernels.workload import Arrays, Workload, filled
+from parity.trace.tensors import named_bits
 
 _COPIED_ELEMENTS = 1 << 25
 
@@ -67,7 +68,8 @@ def build(side: str, workload: Workload, inputs: Arrays, upstream: dict[str, Any
         state, results = jax.block_until_ready(compiled(state, *arguments))
 
     def tensors() -> dict[str, Any]:
-        return {name: functools.partial(_bits, x) for name, x in (named(state) | results).items()}
+        every = (named(state) | results).items()
+        return {name: functools.partial(_bits, x) for name, x in every if x is not None}
 
     temporaries = memory.temp_size_in_bytes if memory else None
     return Runner(call, tensors, {"compile_seconds": seconds, "temporary_bytes": temporaries})
@@ -92,8 +94,7 @@ def _copy_bandwidth() -> float:
 
 
 def _bits(array: Any) -> tuple[str, np.ndarray]:
-    array = np.asarray(array)
-    return array.dtype.name, array.view(f"i{array.itemsize}")
+    return named_bits(np.asarray(array))
 
 
 def floats_of(pattern: np.ndarray, dtype: str, shape: tuple[int, ...], number: int = 0) -> Any:

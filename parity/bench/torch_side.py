@@ -12,7 +12,7 @@ from parity.bench.worker import Runner
 from parity.kernels import spec_of
 from parity.kernels.workload import Arrays, Workload
 from parity.oracles.recorder import Tensors, device_provenance, provenance
-from parity.trace.writer import bits_of, dtype_name
+from parity.trace.tensors import named_bits
 
 # A call that gives its results, and what reads the state.
 Timed = tuple[Callable[[], Tensors], Callable[[], Tensors]]
@@ -38,7 +38,7 @@ def build(side: str, workload: Workload, inputs: Arrays, on_gpu: bool) -> Runner
             torch.cuda.synchronize()
 
     def tensors() -> dict[str, Any]:
-        return {name: functools.partial(_bits, x) for name, x in (state() | results).items()}
+        return {name: functools.partial(named_bits, x) for name, x in (state() | results).items()}
 
     origin = provenance() | device_provenance(device)
     if side == "fbgemm":
@@ -52,10 +52,6 @@ def release() -> None:
     """Give back what the last workload held."""
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def _bits(tensor: torch.Tensor) -> tuple[str, np.ndarray]:
-    return dtype_name(tensor), bits_of(tensor)
 
 
 def tensor_of(bits: np.ndarray, dtype: str, device: torch.device) -> torch.Tensor:

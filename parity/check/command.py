@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from parity import goldens, pages, report
+from parity.commands import add_command
 from parity.commands.shared import add_filters, chosen, matching, progress_bar, record_cases
 from parity.errors import InputError
 from parity.hlo import environment
@@ -17,7 +18,7 @@ from parity.verdict import Result, Verdict
 def register(commands: Any) -> None:
     """Add the command to the parser's."""
     about = "replay the goldens, or your own traces, and compare every bit"
-    parser = commands.add_parser("check", help=about, description=about)
+    parser = add_command(commands, "check", about, _run)
     parser.add_argument(
         "paths", nargs="*", type=Path, metavar="PATH", help="a trace, or a folder of them"
     )
@@ -38,7 +39,6 @@ def register(commands: Any) -> None:
         "--dump-hlo", metavar="DIR", default=os.environ.get(environment.DUMP_VARIABLE),
         help=f"make XLA dump what it compiles; by default, to ${environment.DUMP_VARIABLE}",
     )  # fmt: skip
-    parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from parity import goldens, report
+from parity.commands import add_command
 from parity.commands.shared import add_filters, chosen, record_cases
 from parity.errors import InputError
 
@@ -12,14 +13,13 @@ from parity.errors import InputError
 def register(commands: Any) -> None:
     """Add the command to the parser's."""
     about = "write goldens from the real kernels"
-    parser = commands.add_parser("record", help=about, description=about)
+    parser = add_command(commands, "record", about, _run)
     add_filters(parser)
     parser.add_argument("--python", metavar="PATH", help="the interpreter that has the oracles")
     parser.add_argument(
         "--out", type=Path, default=goldens.GOLDEN, metavar="DIR", help="another folder"
     )
     parser.add_argument("--force", action="store_true", help="replace goldens that exist")
-    parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from rich.progress import Progress
 
 from parity import goldens
 from parity.builds import MATCHES
+from parity.commands import add_filter
 from parity.errors import InputError
 from parity.kernels import CASES
 from parity.kernels.case import Case
@@ -18,10 +19,7 @@ from parity.kernels.case import Case
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
     """`-k` and `--match`."""
-    parser.add_argument(
-        "-k", dest="filters", action="append", default=[], metavar="TEXT",
-        help="only names that contain TEXT; if given several times, any of them",
-    )  # fmt: skip
+    add_filter(parser, "cases or traces")
     parser.add_argument(
         "--match", choices=MATCHES, help="only this build's cases; oracles take cpu by default"
     )

@@ -6,20 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from parity import pages
+from parity.commands import add_command, add_filter
 from parity.diff import diff, text
 
 
 def register(commands: Any) -> None:
     """Add the command to the parser's."""
     about = "find where two traces, checkpoints or folders of dumps differ, and how"
-    parser = commands.add_parser("diff", help=about, description=about)
-    parser.set_defaults(run=_run)
+    parser = add_command(commands, "diff", about, _run)
     parser.add_argument("a", type=Path, metavar="A", help="a trace, a checkpoint or a folder")
     parser.add_argument("b", type=Path, metavar="B", help="another")
-    parser.add_argument(
-        "-k", dest="only", action="append", default=[], metavar="TEXT",
-        help="only tensors whose names contain TEXT; if given several times, any of them",
-    )  # fmt: skip
+    add_filter(parser, "tensors")
     parser.add_argument(
         "--skip", action="append", default=[], metavar="TEXT",
         help="leave out files and tensors whose names contain TEXT",
@@ -37,7 +34,9 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.html:
         pages.require_writable(arguments.html)
     rename = dict(arguments.rename)
-    found = diff(arguments.a, arguments.b, rename=rename, only=arguments.only, skip=arguments.skip)
+    found = diff(
+        arguments.a, arguments.b, rename=rename, only=arguments.filters, skip=arguments.skip
+    )
     if arguments.json:
         print(json.dumps(text.as_json(found), indent=2))
     else:

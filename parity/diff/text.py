@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from parity.diff.result import Comparison, Distance, Element, Number, TensorDiff
-from parity.report import printable
+from parity.report import counted, printable
 
 _COLUMNS = ("tensor", "from step", "at step", "differ", "max ULP", "max abs", "bias", "growth")
 
@@ -55,8 +55,8 @@ def as_json(diff: Comparison) -> dict[str, Any]:
 
 def summary(diff: Comparison) -> Iterator[str]:
     """The findings that come first."""
-    extent = _count(len(diff.compared), "tensor")
-    extent += f" over {_count(len(diff.steps), 'step')}" if _has_steps(diff) else ""
+    extent = counted(len(diff.compared), "tensor")
+    extent += f" over {counted(len(diff.steps), 'step')}" if _has_steps(diff) else ""
     if diff.identical:
         yield f"Identical: {extent}."
         return
@@ -166,10 +166,6 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def _titled(title: str, lines: list[str]) -> list[str]:
     return [f"{title}:", *(f"  {line}" for line in lines)] if lines else []
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _number(step: Number) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from parity.builds import MATCHES
+from parity.commands import add_command, add_filter
 from parity.errors import InputError
 from parity.hlo import environment
 
@@ -17,18 +18,14 @@ _SELECTORS = ("filters", "match", "all", "large", "subnormals")
 def register(commands: Any) -> None:
     """Add the command to argparse's subparsers."""
     about = "show, audit or compare what XLA makes of a kernel, or of your own function"
-    parser = commands.add_parser("hlo", help=about, description=about)
-    parser.set_defaults(run=_run)
+    parser = add_command(commands, "hlo", about, _run)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="a case, FILE.py:FUNCTION or MODULE:FUNCTION")
     add(
         "--arg", dest="shapes", action="append", default=[], metavar="SHAPE",
         help="the function's next argument, such as 'f32[8,4]'",
     )  # fmt: skip
-    add(
-        "-k", dest="filters", action="append", default=[], metavar="TEXT",
-        help="the cases whose names contain TEXT; if given several times, any of them",
-    )  # fmt: skip
+    add_filter(parser, "cases")
     add("--match", choices=MATCHES, help="only this build's cases")
     add("--all", action="store_true", help="every case, not one for each kernel and match")
     add("--large", action="store_true", help="grow the arrays until they take the fast path")

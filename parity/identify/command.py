@@ -6,14 +6,15 @@ import json
 from pathlib import Path
 from typing import Any
 
+from parity.commands import add_command
+
 
 def register(commands: Any) -> None:
     """Add the command to argparse's subparsers."""
     about = "find the known variants of a kernel that reproduce a trace's bits"
-    parser = commands.add_parser("identify", help=about, description=about)
+    parser = add_command(commands, "identify", about, _run)
     parser.add_argument("trace", type=Path, metavar="TRACE", help="a file, or a folder of parts")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from parity.report import printable
+from parity.report import counted, printable
 
 _MOST_SHOWN = 8
 
@@ -63,8 +63,8 @@ class Finding:
 
     def __str__(self) -> str:
         kinds = ", ".join(dict.fromkeys(name.rpartition("/")[2] for name in self.tensors))
-        lines = [f"{self.subject}: {_count(self.steps, 'step')} of {kinds}"]
-        tried = _count(self.tried, "variant")
+        lines = [f"{self.subject}: {counted(self.steps, 'step')} of {kinds}"]
+        tried = counted(self.tried, "variant")
         if len(self.fits) == 1:
             lines.append(f"1 of {tried} fits every bit:")
         elif self.fits:
@@ -103,7 +103,3 @@ def _how_far(miss: Miss) -> str:
         return f"{where}, of which the trace has only a digest"
     size = "NaN" if miss.max_ulp is None else f"{miss.max_ulp:,} ULP"
     return f"{where}; {miss.differing:,} of {miss.elements:,} values, by up to {size}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -32,7 +32,7 @@ class SumTree:
         return f"<a tree over {self.length:,} terms, {self._heights[-1]:,} additions deep>"
 
     def __str__(self) -> str:
-        """Each `+` adds its entries in turn, from the top."""
+        """Each `+` adds its entries one by one, from the top."""
         *lines, last = itertools.islice(self._lines(), _MOST_LINES + 1)
         return "\n".join([*lines, last if len(lines) < _MOST_LINES else "... and so on"])
 
@@ -117,7 +117,7 @@ class SumTree:
                 stack += reversed(self._operands(node))
 
     def _entries(self, node: int) -> list[int]:
-        """What a running sum takes in turn. It ends where two like parts meet."""
+        """What a running sum takes, in order. It ends where two like parts meet."""
         entries = self._operands(node)[::-1]
         while self._continues(node, entries[-1]):
             node = entries.pop()

@@ -27,9 +27,14 @@ def bits_of(tensor: Any) -> np.ndarray:
     return tensor.detach().cpu().view(getattr(torch, integer)).numpy()
 
 
+def named_bits(tensor: Any) -> tuple[str, np.ndarray]:
+    """The dtype's name, and the bits."""
+    return dtype_name(tensor), bits_of(tensor)
+
+
 def digest(tensor: Any) -> int:
     """See `format.digest`."""
-    return fmt.digest(dtype_name(tensor), bits_of(tensor))
+    return fmt.digest(*named_bits(tensor))
 
 
 def frozen(tensors: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,11 @@
 import dataclasses
 from typing import Any
 
-import jax
-
-import refimpl
 from parity.bench.jax_side import Timed, floats_of
 from parity.builds import match_of
 from parity.hlo.program import Built, Keywords, enough, grown, shaped
 from parity.kernels.bags.cases import BagCase
+from parity.kernels.bags.replay import with_gradients
 from parity.kernels.bags.workloads import Bag
 from parity.kernels.workload import Arrays
 
@@ -21,33 +19,23 @@ def enlarged(case: BagCase) -> BagCase:
 
 
 def program(case: BagCase, keywords: Keywords) -> Built:
-    def step(weight: Any, scales: Any, ids: Any, offsets: Any, grad: Any) -> Any:
-        def forward(weight: Any, scales: Any) -> Any:
-            options = case.options | keywords
-            return refimpl.embedding_bag(ids, weight, offsets, per_sample_weights=scales, **options)
-
-        output, backward = jax.vjp(forward, weight, scales)
-        return output, backward(grad)
-
     is_ragged, last = len(case.ids) == 1, case.options.get("include_last_offset", False)
-    return step, (
-        shaped(case.dtype, *case.shape),
-        shaped(case.dtype, *case.ids) if case.weighted else None,
-        shaped("int32", *case.ids),
-        shaped("int32", case.bags + last) if is_ragged else None,
-        shaped(case.dtype, case.bags if is_ragged else case.ids[0], case.shape[1]),
-    )
+    inputs = {
+        "weight": shaped(case.dtype, *case.shape),
+        "per_sample_weights": shaped(case.dtype, *case.ids) if case.weighted else None,
+        "input": shaped("int32", *case.ids),
+        "offsets": shaped("int32", case.bags + last) if is_ragged else None,
+        "grad_out": shaped(case.dtype, case.bags if is_ragged else case.ids[0], case.shape[1]),
+    }
+    return lambda given: with_gradients(case.options | keywords, given), (inputs,)
 
 
 def benchmark(work: Bag, inputs: Arrays, upstream: dict[str, Any]) -> Timed:
-    def step(_: Any, weight: Any, grad_out: Any, indices: Any, offsets: Any) -> Any:
-        def forward(weight: Any) -> Any:
-            match = match_of(upstream)
-            return refimpl.embedding_bag(indices, weight, offsets, mode=work.mode, match=match)
-
-        output, backward = jax.vjp(forward, weight)
-        return (), {"output": output, "weight_grad": backward(grad_out)[0]}
-
-    weight = floats_of(inputs["weight"], work.dtype, (work.rows, work.dim))
-    grad_out = floats_of(inputs["grad_out"], work.dtype, (work.bags, work.dim))
-    return Timed(step, (), (weight, grad_out, inputs["indices"], inputs["offsets"]))
+    options = {"mode": work.mode, "match": match_of(upstream)}
+    given = {
+        "weight": floats_of(inputs["weight"], work.dtype, (work.rows, work.dim)),
+        "grad_out": floats_of(inputs["grad_out"], work.dtype, (work.bags, work.dim)),
+        "input": inputs["indices"],
+        "offsets": inputs["offsets"],
+    }
+    return Timed(lambda _, given: ((), with_gradients(options, given)), (), (given,))

@@ -3,35 +3,43 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 import refimpl
 from parity.replay import Replay, StepFunction, Tensors
+from parity.trace.format import Step
 from parity.trace.reader import Part
+
+
+def with_gradients(options: dict[str, Any], inputs: Tensors) -> Tensors:
+    """The output and, if `inputs` has `grad_out`, the gradients."""
+
+    def forward(weight: Any, scales: Any) -> Any:
+        ids, offsets = inputs["input"], inputs.get("offsets")
+        return refimpl.embedding_bag(ids, weight, offsets, per_sample_weights=scales, **options)
+
+    primals = inputs["weight"], inputs.get("per_sample_weights")
+    if "grad_out" not in inputs:
+        return {"output": forward(*primals)}
+    output, backward = jax.vjp(forward, *primals)
+    weight_grad, scales_grad = backward(inputs["grad_out"])
+    return {"output": output, "weight_grad": weight_grad, "per_sample_grad": scales_grad}
 
 
 def _build(part: Part, keywords: dict[str, Any]) -> StepFunction:
     options = part.options["arguments"] | keywords
 
     # Not under one jit: cases share the stages that refimpl compiles separately.
-    def call(inputs: Tensors) -> Tensors:
-        def forward(weight: Any, scales: Any) -> Any:
-            ids, offsets = inputs["input"], inputs.get("offsets")
-            return refimpl.embedding_bag(ids, weight, offsets, per_sample_weights=scales, **options)
-
-        new, primals = {}, (inputs["weight"], inputs.get("per_sample_weights"))
-        if "grad_out" in inputs:
-            new["output"], backward = jax.vjp(forward, *primals)
-            new["weight_grad"], new["per_sample_grad"] = backward(inputs["grad_out"])
-        else:
-            new["output"] = forward(*primals)
+    def take_step(_: Tensors, step: Step[np.ndarray]) -> Tensors:
+        new = with_gradients(options, step.inputs)
         if options.get("max_norm") is not None:
-            limits = options["max_norm"], options.get("norm_type", 2.0)
+            given = step.inputs["weight"], step.inputs["input"], options["max_norm"]
             new["weight"] = refimpl.embedding_renorm(
-                inputs["weight"], inputs["input"], *limits, **keywords
+                *given, options.get("norm_type", 2.0), **keywords
             )
         return new
 
-    return lambda _, step: call(step.inputs)
+    return take_step
 
 
 def _describe(part: Part) -> list[str]:

@@ -1,11 +1,9 @@
 """Calls a user's optimizer kernel, a parameter at a time."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 
 from parity.kernels.optimizers import optimizer_named
+from parity.kernels.optimizers.groups import leaves_of, under
 from parity.testing.calls import Kernel, Tensors, named_outputs
 from parity.trace.format import Step
 from parity.trace.reader import Part
@@ -13,10 +11,14 @@ from parity.trace.reader import Part
 
 def call(kernel: Kernel, part: Part, step: Step[np.ndarray], state: Tensors) -> Tensors:
     new = dict(state)
-    for name, layout, options in _parameters(part, step):
+    for index, group, name in leaves_of(part):
         if f"{name}/grad" not in step.inputs:
             continue
-        tensors = _first_state(part.kernel, name, state, step) | _under(name, state)
+        layout = group["params"][name]["layout"] or range(state[f"{name}/param"].ndim)
+        options = {key: x for key, x in group.items() if key != "params"} | under(
+            index, step.scalars
+        )
+        tensors = _first_state(part.kernel, name, state, step) | under(name, state)
         count = int(tensors.pop("step", 0))
         if not step.inputs.get("found_inf", np.False_).any():
             count += 1
@@ -34,15 +36,6 @@ def call(kernel: Kernel, part: Part, step: Step[np.ndarray], state: Tensors) -> 
     return new
 
 
-def _parameters(part: Part, step: Step[np.ndarray]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
-    """Each parameter's name, the order of its axes in memory, and its group's options."""
-    for index, group in enumerate(part.options["groups"]):
-        flags = {key: x for key, x in group.items() if key != "params"}
-        for name, param in group["params"].items():
-            axes = range(step.inputs.get(f"{name}/grad", np.False_).ndim)
-            yield name, param["layout"] or axes, flags | _under(str(index), step.scalars)
-
-
 def _first_state(kernel: str, name: str, state: Tensors, step: Step[np.ndarray]) -> Tensors:
     """Averages start as zeros, which may have a dtype of their own."""
     record = optimizer_named(kernel)
@@ -50,8 +43,3 @@ def _first_state(kernel: str, name: str, state: Tensors, step: Step[np.ndarray])
     keys = {slot: f"{name}/{slot}" for slot in slots if f"{name}/{slot}" in step.digests}
     param = state[f"{name}/param"]
     return {slot: np.zeros_like(step.after.get(key, param)) for slot, key in keys.items()}
-
-
-def _under(prefix: str, named: dict[str, Any]) -> dict[str, Any]:
-    parts = {name: name.rpartition("/") for name in named}
-    return {tail: named[name] for name, (head, _, tail) in parts.items() if head == prefix}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from parity.kernels.defect import Defect, Partial, before_torch_2_14, on_cpu
+from parity.kernels.optimizers.groups import leaves_of
 from parity.kernels.optimizers.misread_momentum import misread_momentum
 from parity.replay import Builder, StepFunction, Tensors
 from parity.trace.format import Step
@@ -16,10 +17,9 @@ _HALF_VECTOR = 16
 
 
 def _half_params(part: Part) -> Iterator[tuple[int, str]]:
-    for index, group in enumerate(part.options["groups"]):
-        for name, param in group["params"].items():
-            if group.get("fused", True) and param["dtype"] in ("bfloat16", "float16"):
-                yield index, name
+    for index, group, name in leaves_of(part):
+        if group.get("fused", True) and group["params"][name]["dtype"] in ("bfloat16", "float16"):
+            yield index, name
 
 
 def _half_before_2_14(kernel: str) -> Callable[[Part], bool]:

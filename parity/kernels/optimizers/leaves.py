@@ -1,16 +1,16 @@
 """A dense optimizer's trace, a parameter at a time."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parity.identify.trial import Recording
 from parity.kernels.optimizers import OPTIMIZERS, optimizer_named
-from parity.kernels.optimizers.replay import group_scalars
+from parity.kernels.optimizers.groups import leaves_of, under
 from parity.replay import StepFunction, Tensors
-from parity.trace.format import Options, Step
+from parity.trace.format import Step
 from parity.trace.reader import Part
 
 SLOTS = tuple(dict.fromkeys(slot for record in OPTIMIZERS.values() for slot in record.slots))
@@ -35,13 +35,6 @@ class Leaf(NamedTuple):
     group: int
 
 
-def leaves_of(part: Part) -> Iterator[tuple[int, Options, str]]:
-    """Each parameter's name, after its group's number and options."""
-    for index, group in enumerate(part.options["groups"]):
-        for name in group["params"]:
-            yield index, group, name
-
-
 def uses(parts: list[Part], scalar: str) -> bool:
     """Whether a hyperparameter is ever other than 0."""
     return any(
@@ -54,7 +47,7 @@ def uses(parts: list[Part], scalar: str) -> bool:
 def leaf_of(part: Part, index: int, name: str, tensors: Tensors, step: Step[np.ndarray]) -> Leaf:
     """With the state that an optimizer creates at its first step. A missing gradient is zero."""
     group, param = part.options["groups"][index], tensors[f"{name}/param"]
-    hyper = group_scalars(step.scalars, index)
+    hyper = under(index, step.scalars)
     fresh = optimizer_named(part.kernel).slots_for(group | hyper)
     stored = {
         slot: tensors[key] for slot in ("param", *SLOTS) if (key := f"{name}/{slot}") in tensors

@@ -8,6 +8,7 @@ import numpy as np
 
 import refimpl
 from parity.kernels.optimizers import optimizer_named
+from parity.kernels.optimizers.groups import leaves_of, under
 from parity.kernels.optimizers.roots import ROOT_ERROR, with_recorded_roots
 from parity.replay import Recorded, Replay, StepFunction, Tensors, non_defaults, varying_doubles
 from parity.trace.format import Options, Step
@@ -23,7 +24,7 @@ _ROOTS = Recorded(
 
 def _build(part: Part, keywords: dict[str, Any]) -> StepFunction:
     groups = [(i, group) for i, group in enumerate(part.options["groups"]) if group["params"]]
-    names = [name for _, group in groups for name in group["params"]]
+    names = [name for _, _, name in leaves_of(part)]
     keywords = dict(keywords)
     uses_roots = keywords.pop("recorded_roots", False)
     rooted = [name for name in names if uses_roots and part.has_input(f"{name}/{ROOT_ERROR}")]
@@ -88,14 +89,8 @@ def _state_dtype(tensors: Tensors, group: Options) -> dict[str, Any]:
 def _slot_names(part: Part, index: int) -> list[str]:
     """Those that start as zeros."""
     record = optimizer_named(part.kernel)
-    scalars = group_scalars(part.constants | dict.fromkeys(part.varying, True), index)
+    scalars = under(index, part.constants | dict.fromkeys(part.varying, True))
     return [] if record.initial_value else record.slots_for(part.options["groups"][index] | scalars)
-
-
-def group_scalars(scalars: dict[str, Any], index: int) -> dict[str, Any]:
-    """One group's, without the prefix."""
-    prefix = f"{index}/"
-    return {name.removeprefix(prefix): x for name, x in scalars.items() if name.startswith(prefix)}
 
 
 def _fields(state: Any) -> dict[str, dict[str, Any]]:
@@ -122,7 +117,7 @@ def _factory(kernel: str, group: Options) -> Any:
 
 def _arguments(part: Part, index: int, scalars: dict[str, Any]) -> dict[str, Any]:
     record, group = optimizer_named(part.kernel), part.options["groups"][index]
-    own = group_scalars(scalars, index)
+    own = under(index, scalars)
     flags = [x for x in (*record.flags, *_IMPLEMENTATION) if x != "decoupled_weight_decay"]
     arguments = {record.argument(name): own[name] for name in sorted(own)}
     return record.accepted(arguments | {flag: group[flag] for flag in flags if flag in group})
@@ -136,8 +131,7 @@ def _transform(part: Part, index: int, scalars: dict[str, Any], keywords: dict[s
 
 
 def _dtypes(part: Part) -> list[str]:
-    groups = part.options["groups"]
-    return [param["dtype"] for group in groups for param in group["params"].values()]
+    return [group["params"][name]["dtype"] for _, group, name in leaves_of(part)]
 
 
 def _describe(part: Part) -> list[str]:

@@ -13,8 +13,8 @@ from parity.errors import look_up
 from parity.identify.findings import Variant
 from parity.identify.trial import Candidate
 from parity.kernels.optimizers.formulas import written_as
-from parity.kernels.optimizers.leaves import SLOTS, Leaf, leaves_of, treewise, uses
-from parity.kernels.optimizers.replay import group_scalars
+from parity.kernels.optimizers.groups import leaves_of, under
+from parity.kernels.optimizers.leaves import SLOTS, Leaf, treewise, uses
 from parity.replay import StepFunction, Tensors
 from parity.trace.format import Options
 from parity.trace.reader import Part
@@ -59,7 +59,7 @@ def _build(options: dict[str, str], part: Part) -> StepFunction:
     def updates(stored: Tensors, grads: Tensors, arrays: Tensors, count: Any) -> Any:
         shared = [slot for slot in SLOTS if all(slot in leaf for leaf in stored.values())]
         trees = {slot: {name: stored[name][slot] for name in grads} for slot in ("param", *shared)}
-        hyper, mask = group_scalars(part.constants | arrays, index), {n: decays[n] for n in grads}
+        hyper, mask = under(index, part.constants | arrays), {n: decays[n] for n in grads}
         dtypes = {slot: jax.tree.leaves(tree)[0].dtype for slot, tree in trees.items()}
         tx = _transform(options, group, hyper, dtypes, mask)
         fields = {field: trees[slot] for field, slot in FIELDS.items() if slot in trees}

@@ -16,7 +16,8 @@ from parity.identify.kernels import Kernel
 from parity.identify.trial import Recording, Trial, opening
 from parity.kernels.defect import with_options
 from parity.kernels.optimizers import optimizer_named, sieve, stock
-from parity.kernels.optimizers.leaves import leaf_of, leaves_of, moves, only, telling_leaf, uses
+from parity.kernels.optimizers.groups import leaves_of
+from parity.kernels.optimizers.leaves import leaf_of, moves, only, telling_leaf, uses
 from parity.replay import family_of
 from parity.trace.format import Step
 from parity.trace.reader import Part

@@ -1,0 +1,20 @@
+"""Reads the parameter groups in an optimizer's trace."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from parity.trace.format import Options
+from parity.trace.reader import Part
+
+
+def leaves_of(part: Part) -> Iterator[tuple[int, Options, str]]:
+    """Each parameter's name, after its group's number and options."""
+    for index, group in enumerate(part.options["groups"]):
+        for name in group["params"]:
+            yield index, group, name
+
+
+def under(prefix: int | str, named: dict[str, Any]) -> dict[str, Any]:
+    """A group's scalars or a parameter's tensors, without its number or name."""
+    parts = {name: name.rpartition("/") for name in named}
+    return {tail: named[name] for name, (head, _, tail) in parts.items() if head == str(prefix)}
