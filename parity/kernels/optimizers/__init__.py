@@ -6,8 +6,7 @@ from parity.kernels.optimizers.optimizer import Optimizer
 from parity.kernels.optimizers.workloads import entries
 from parity.kernels.spec import KernelSpec
 
-# A subclass comes before its base.
-_RECORDS = adam.ADAMW, adam.ADAM, sgd.SGD, adagrad.ADAGRAD, rmsprop.RMSPROP
+_RECORDS = adam.ADAM, adam.ADAMW, sgd.SGD, adagrad.ADAGRAD, rmsprop.RMSPROP
 
 OPTIMIZERS = {record.name.lower(): record for record in _RECORDS}
 SPEC = KernelSpec(

@@ -22,7 +22,7 @@ class OptimizerRecorder(Recorder):
     """A step is a call of `optimizer.step`."""
 
     def _identify(self) -> tuple[str, dict[str, Any]]:
-        kernels = [name for kind, name in _KERNELS.items() if isinstance(self._source, kind)]
+        kernels = [_KERNELS[kind] for kind in type(self._source).__mro__ if kind in _KERNELS]
         if not kernels:
             *others, last = sorted(record.name for record in OPTIMIZERS.values())
             raise InputError(
