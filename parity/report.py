@@ -220,7 +220,8 @@ def _remarks(result: Result, with_options: bool, list_tensors: bool) -> Iterator
         kinds = collections.Counter(name.rpartition("/")[2] for name in result.tensors)
         listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
         extent = "wherever compared" if result.skipped else "at every recorded step"
-        yield f"exact {extent}, in all {len(result.tensors)} tensors: {listed}"
+        scope = f"all {len(result.tensors)} tensors" if result.tensors[1:] else "its one tensor"
+        yield f"exact {extent}, in {scope}: {listed}"
     yield from _skipped(result)
 
 

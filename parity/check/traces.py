@@ -108,6 +108,11 @@ def _notes(trace: Trace) -> list[str]:
         notes.append(f"recorded on a build that no match covers: {', '.join(apart)}")
     if trace.stopped:
         notes.append(f"the recording stopped early: {trace.stopped}")
+    if trace.edited:
+        notes.append(
+            f"weights or state changed outside the kernel before {len(trace.edited)} of the steps, "
+            f"first before step {trace.edited[0]}: those changes are taken as recorded, not checked"
+        )
     if not any(part.header["columns"]["inputs"] for part in trace.parts):
         notes.append("no step had a gradient, so the kernel computed nothing")
     return notes

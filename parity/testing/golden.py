@@ -19,6 +19,7 @@ from parity.files import dtypes, trees
 from parity.goldens import is_expected, path_of
 from parity.kernels import CASES, KERNELS, spec_of
 from parity.kernels.case import Case
+from parity.kernels.optimizers import OPTIMIZERS
 from parity.testing.calls import Tensors
 from parity.trace.reader import Part, open_trace
 
@@ -70,7 +71,7 @@ def goldens(
     *,
     dtype: str | None = None,
     match: str = "cpu",
-    fused: bool = True,
+    fused: bool | None = None,
     without: Iterable[str] = (),
 ) -> list[Golden]:
     """The goldens of a kernel, for `pytest.mark.parametrize`. It raises rather than give none.
@@ -79,13 +80,15 @@ def goldens(
         kernel: A name as `parity check` shows it, such as `"adamw"` or `"embedding_bag"`.
         dtype: By default, all.
         match: Whose arithmetic.
-        fused: Which of PyTorch's implementations of an optimizer.
+        fused: Which of PyTorch's implementations of an optimizer: by default the fused, if any.
         without: Leaves out the cases that use one of these keywords, such as `"amsgrad"`, and
             those with one of these labels, such as `"tiny"`.
     """
     for name, value, known in (("kernel", kernel, KERNELS), ("match", match, MATCHES)):
         if value not in known:
             raise ValueError(f"unknown {name} {value!r}: choose from {', '.join(known)}")
+    if fused is None:
+        fused = kernel not in OPTIMIZERS or OPTIMIZERS[kernel].has_fused
     unwanted = {without} if isinstance(without, str) else set(without)
     chosen = [
         Golden(case.name, path_of(case))

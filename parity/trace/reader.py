@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -90,12 +91,14 @@ class Trace:
 
     Attributes:
         stopped: Why it ended early, if it did.
+        edited: The steps whose weights or state are not what the step just before them left.
     """
 
     path: Path
     parts: list[Part]
     stopped: str | None = None
     caveats: tuple[Caveat, ...] = ()
+    edited: tuple[int, ...] = ()
 
 
 def find_traces(path: Path) -> list[Path]:
@@ -112,14 +115,17 @@ def open_trace(path: Path) -> Trace:
     """Read the headers and tables, and make sure that the trace is whole."""
     read = [_read_part(file) for file in (_parts_in(path) if path.is_dir() else [path])]
     _require_all_parts(path, [part for part, _ in read])
+    outlines = [step for _, steps in read for step in steps]
     with _blaming(path):
-        structure.require_continuous([step for _, steps in read for step in steps])
+        structure.require_continuous(outlines)
         headers = [part.header for part, _ in read]
         caveats = {x["text"]: _caveat(x) for header in headers for x in header.get("caveats", [])}
     stopped, parts = headers[-1].get("stopped"), [part for part, steps in read if steps]
     if not parts:
         raise InputError(f"{path}: the recording stopped before its first step: {stopped}")
-    return Trace(path, parts, stopped, tuple(caveats.values()))
+    pairs = itertools.pairwise(outlines)
+    edited = tuple(b.number for a, b in pairs if b.before and b.number == a.number + 1)
+    return Trace(path, parts, stopped, tuple(caveats.values()), edited)
 
 
 def open_only_trace(path: Path) -> Trace:

@@ -82,6 +82,7 @@ def test_edits_between_steps_and_new_groups(tmp_path, model):
         optimizer.state.clear()
         train(model, optimizer, 3)
     assert_exact(tmp_path / "t", range(11))
+    assert "before 3 of the steps, first before step 2" in check(tmp_path / "t").notes[-1]
 
 
 def test_closures(tmp_path, model):

@@ -106,7 +106,7 @@ def test_upstream_passes_as_a_users_kernel_and_a_wrong_one_fails():
         optimizer.step()
         return state | {"param": param}
 
-    for golden in goldens("rmsprop", dtype="bfloat16", fused=False):
+    for golden in goldens("rmsprop", dtype="bfloat16"):
         golden.check(kernel, arrays="torch")
     with pytest.raises(AssertionError, match="not the bits"):
         golden.check(lambda **given: kernel(**given | {"alpha": 0.5}), arrays="torch")
