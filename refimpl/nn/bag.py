@@ -11,7 +11,6 @@ from jax.typing import ArrayLike, DTypeLike
 from refimpl.arguments import keeps_subnormals
 from refimpl.arith import Precision
 from refimpl.arith.xla.meshes import whole
-from refimpl.builds import build_of
 from refimpl.embedding import ids
 from refimpl.embedding.bag import function
 from refimpl.embedding.bag.renorm import checked_weight, renorm
@@ -110,7 +109,7 @@ class EmbeddingBag(nnx.Module):
             _, rows = _ids_in_use(input, offsets, self.include_last_offset, len(weight))
             precision = Precision.of(weight.dtype, keeps_subnormals(self.subnormals))
             limit = float(self.max_norm), float(self.norm_type)
-            self.weight[...] = renorm(weight, rows, *limit, precision, build_of(self.match))
+            self.weight[...] = renorm(weight, rows, *limit, precision, self.match)
         return out
 
     def _pooled(self, input: Any, weight: Array, offsets: Any = None, scales: Any = None) -> Array:
