@@ -37,6 +37,7 @@ def test_the_last_offset_ends_the_last_bag(mode, expected):
     assert (out.item(), grad[2].item()) == (expected, 0)
 
 
+@pytest.mark.full
 def test_padding_jit_and_vmap_change_no_bit():
     weight, grad_out = random(0, (7, 5)), random(1, (3, 5))
     ids, offsets = np.random.default_rng(2).integers(0, 7, 90), np.array([0, 30, 30, 90])

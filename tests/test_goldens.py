@@ -1,3 +1,7 @@
+import json
+import sys
+from pathlib import Path
+
 import pytest
 
 from parity.builds import has_another_dot, match_of, uncovered
@@ -55,7 +59,6 @@ def assert_expected_verdicts(status, results, defects=DEFECTS):
 
 
 def assert_every_golden_replayed(status, results):
-    """`.ci/run` also gives it the results of the installed command."""
     assert len(results) == sum(not case.live_only for case in CASES.values())
     assert_expected_verdicts(status, results)
 
@@ -119,3 +122,10 @@ def test_a_gpus_goldens_come_from_a_build_that_its_match_covers(match):
 
 def test_the_goldens_stay_small():
     assert sum(path.stat().st_size for path in GOLDEN.rglob("*")) < 15e6
+
+
+if __name__ == "__main__":
+    # `.ci/run` passes the exit status and the JSON of the installed `parity check --all`.
+    results = json.loads(Path(sys.argv[2]).read_text())["results"]
+    assert_every_golden_replayed(int(sys.argv[1]), results)
+    print(f"{len(results)} cases have their expected verdicts")

@@ -77,7 +77,7 @@ def test_a_split_and_a_chosen_load_width_agree_with_threads_played_out():
     assert_same_bits(reductions.sum(x, 1, order=order), expected)
 
 
-@pytest.mark.full(but=["order1"])
+@pytest.mark.full
 @pytest.mark.parametrize(
     "order", [H100, MI300X, Triton(2, None, 2), Triton(8, 32, 2, warp_size=64)]
 )
@@ -111,7 +111,7 @@ def test_clipping_takes_the_norm_that_foreach_norm_does(size):
     assert_same_bits(tx.update(grad, tx.init(grad))[1].total_norm, first + second)
 
 
-@pytest.mark.full(but=["32"])
+@pytest.mark.full
 @pytest.mark.parametrize("warp_size", [32, 64])
 def test_a_looped_variance_is_welfords(warp_size):
     """A mean that is far from zero costs a sum of squares all its digits."""

@@ -157,6 +157,7 @@ def test_weights_variable_batches_and_half_outputs():
     assert_same_bits(model.tables.state, expected)
 
 
+@pytest.mark.full
 def test_tables_stand_still_when_frozen_unused_or_overflowed():
     model, optimizer = with_optimizer(Model())
     before, arguments = copied(model.tables.state), draw(0, 4, 24)

@@ -25,6 +25,7 @@ def assert_reproduces(found, function, length, dtype="float32"):
     assert_same_bits(reductions.sum(x, 1, order=found.order, subnormals=found.subnormals), expected)
 
 
+@pytest.mark.full(but=["sum-300-float32-*", "sum-77-*"])
 @pytest.mark.parametrize(
     ("function", "length", "dtype", "name", "accumulator"),
     [

@@ -6,15 +6,22 @@ from pathlib import Path
 import pytest
 
 from parity.cli import main
-from parity.kernels import CASES, QUICK
+from parity.kernels import CASES
 from tests.helpers import check_json
 from tests.live.test_torch import BEFORE_THE_FIXES, HALF_DEFECTS
 from tests.test_goldens import DEFECTS, assert_expected_verdicts
 
 EXAMPLE = Path(__file__).parents[2] / "examples/recommender.py"
-# Every kernel, in the programs that `parity check` compiles anyway, and torch 2.13's defects.
-SOME = [name for name in sorted(QUICK) if CASES[name].match == "cpu" and "float32" in name]
-SOME += ["torch/sgd-bfloat16-sizes", "torch/adagrad-float16-long", "bag-float32-by-frequency"]
+# A case for each family's driver, and torch 2.13's defects.
+SOME = [
+    "torch/sgd-bfloat16-sizes",
+    "torch/adagrad-float16-long",
+    "torch/embedding_bag-float32-by-frequency",
+    "torch/norm-float32-special",
+    "torch/clip_grad_norm-float32-l2",
+    "fbgemm/table_adagrad-float32-plain",
+    "fbgemm/permute-float32-repeats",
+]
 
 
 @pytest.mark.full(but=["some"])
@@ -32,6 +39,7 @@ def test_check_live_names_the_defects_of_the_installed_torch(capsys, shared_prog
     assert_expected_verdicts(*check_json(capsys, "--live", *filters), DEFECTS | broken)
 
 
+@pytest.mark.full
 def test_across_releases_only_real_changes_count(tmp_path, capsys, shared_programs):
     # Without AVX2, PyTorch does not fuse SGD's multiply and add.
     scalar = tmp_path / "python"

@@ -82,7 +82,7 @@ def test_pytorchs_own_samples(name):
     assert checked >= 10
 
 
-@pytest.mark.full(but=["dtypes0"])
+@pytest.mark.full
 @pytest.mark.parametrize(
     "dtypes", [["float32"] * 3, ["bfloat16", "float32", "float16"], ["float16"] * 3]
 )
