@@ -13,7 +13,7 @@ import pytest
 
 import refimpl
 from parity.goldens import path_of
-from parity.kernels import CASES
+from parity.kernels import CASES, KERNELS
 from parity.testing import assert_bits_equal, assert_within_ulp, goldens
 from tests.helpers import random
 from tests.planted import nudged
@@ -198,7 +198,9 @@ def test_every_golden_is_offered_but_those_of_defects():
 
 
 def test_a_wrong_request_is_no_empty_test():
-    with pytest.raises(ValueError, match="unknown kernel 'lion': choose from adam, "):
+    with pytest.raises(
+        ValueError, match=f"unknown kernel 'lion': choose from {', '.join(KERNELS)}$"
+    ):
         goldens("lion")
     with pytest.raises(ValueError, match="no golden of adam with dtype='int8'"):
         goldens("adam", dtype="int8")
