@@ -18,8 +18,6 @@ Tensors = dict[str, Any]
 """Weights, state and results, under their names in the trace."""
 
 StepFunction = Callable[[Tensors, Step[np.ndarray]], Tensors]
-
-
 Builder = Callable[[Part], StepFunction]
 Outputs = Iterator[tuple[Step[np.ndarray], Tensors]]
 

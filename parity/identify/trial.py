@@ -167,3 +167,12 @@ class Trial:
     @functools.cached_property
     def _ordinary_steps(self) -> set[int]:
         return ordinary_steps(self.stages[0])
+
+
+def uses(parts: list[Part], scalar: str) -> bool:
+    """Whether a hyperparameter is ever other than 0."""
+    return any(
+        name.rpartition("/")[2] == scalar and part.constants.get(name) != 0
+        for part in parts
+        for name in part.header["columns"]["scalars"]
+    )

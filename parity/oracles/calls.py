@@ -11,7 +11,8 @@ from parity.kernels.case import Case
 from parity.kernels.data import draw
 from parity.oracles.recorder import Tensors, device_provenance, provenance
 from parity.trace.format import Step
-from parity.trace.writer import TraceWriter, digest, frozen
+from parity.trace.tensors import digest, frozen
+from parity.trace.writer import TraceWriter
 
 _LARGEST_IN_FULL = 4096
 

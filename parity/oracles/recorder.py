@@ -19,7 +19,8 @@ from parity.errors import InputError
 from parity.oracles.attachment import Attachment
 from parity.oracles.tracers import eager_test, is_capturing, unobserved
 from parity.trace.format import Options, Step
-from parity.trace.writer import TraceWriter, digest, frozen
+from parity.trace.tensors import digest, frozen
+from parity.trace.writer import TraceWriter
 
 Tensors = dict[str, torch.Tensor]
 T = TypeVar("T")

@@ -1,4 +1,4 @@
-"""What the writer needs of a tensor, whether NumPy's or torch's.
+"""What a trace needs of a tensor, whether NumPy's or torch's.
 
 Recording has no NumPy dtype for bfloat16, and replaying has no torch, so neither kind can be
 converted to the other. Only a torch tensor makes this module import torch.

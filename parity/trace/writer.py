@@ -16,9 +16,7 @@ from parity.atomic import replacing
 from parity.errors import InputError
 from parity.trace import format as fmt
 from parity.trace.format import Caveat, Options, Step
-from parity.trace.tensors import bits_of, digest, dtype_name, frozen, serialized
-
-__all__ = ["TraceWriter", "bits_of", "digest", "dtype_name", "frozen"]
+from parity.trace.tensors import digest, serialized
 
 PART_BYTES = 64 << 20
 PART_STEPS = 2000

@@ -21,6 +21,16 @@ def from_bits(bits: Array, dtype: DTypeLike) -> Array:
     return lax.bitcast_convert_type(bits, dtype)
 
 
+def packed(x: Array) -> Array:
+    """bf16 as int16: XLA:CPU converts a whole bf16 array to f32 before it touches one row."""
+    return to_bits(x) if x.dtype == jnp.bfloat16 else x
+
+
+def unpacked(x: Array) -> Array:
+    """The inverse of `packed`."""
+    return from_bits(x, jnp.bfloat16) if x.dtype == jnp.int16 else x
+
+
 def magnitude_bits(x: Array) -> Array:
     """The bit pattern without its sign. Unlike a comparison, it tells subnormals from 0."""
     bits = to_bits(x)

@@ -37,9 +37,7 @@ def pool(
         return ar.load(jnp.zeros((len(starts), source.shape[1]), jnp.float32))
     # XLA would drop the addition of a constant zero, and so keep a -0 or a subnormal.
     zero = ar.load(jnp.full(source.shape[1], jnp.minimum(starts[0], 0), jnp.float32))
-
-    # XLA:CPU converts a whole bf16 array to f32 before it reads one row.
-    dtype, source = source.dtype, casts.to_bits(source) if source.dtype == jnp.bfloat16 else source
+    dtype, source = source.dtype, casts.packed(source)
 
     def rounded(x: Array) -> Array:
         return x if rounds_to is None else ar.load(ar.store(x, rounds_to))

@@ -16,7 +16,7 @@ from refimpl.embedding import ids, tables
 from refimpl.embedding.sharded import ShardedTableBatchedEmbedding
 from refimpl.embedding.sharded.placement import SPLIT
 from refimpl.embedding.tables.arguments import checked_sizes
-from refimpl.embedding.tables.bounds import _refused
+from refimpl.embedding.tables.bounds import refused_ids
 from refimpl.embedding.tables.config import TableState
 from refimpl.nn.sparse_gradient import GradientSlot, Sparse, decoded, encoded, tapped
 
@@ -124,7 +124,7 @@ class TableBatchedEmbedding(nnx.Module):
     def _is_refused(self, indices: Array, offsets: Array) -> Array:
         """Whether the lookup gave NaN for this batch, under the tables' `bounds_check`."""
         # An id that the mode would tolerate anywhere becomes 0, which every table has.
-        is_fatal = _refused(self.tbe._bounds_check, indices, jnp.ones_like(indices, bool))
+        is_fatal = refused_ids(self.tbe._bounds_check, indices, jnp.ones_like(indices, bool))
         report = self.tbe.check_bounds(jnp.where(is_fatal, indices, 0), offsets, self.batch_sizes)
         return (report.bad_ids > 0) | (report.bad_offsets > 0)
 
@@ -191,12 +191,9 @@ class TableBatchedEmbedding(nnx.Module):
 
 
 def _drawn(tbe: tables.TableBatchedEmbedding, dtype: DTypeLike, key: Array) -> TableState:
+    def table(key: Array, spec: tuple[int, int]) -> Array:
+        bound = spec[0] ** -0.5
+        return jax.random.uniform(key, spec, jnp.float32, -bound, bound).astype(dtype)
+
     specs = tbe._layout.specs
-    return tbe.init(
-        [
-            jax.random.uniform(key, spec, jnp.float32, -(spec[0] ** -0.5), spec[0] ** -0.5).astype(
-                dtype
-            )
-            for key, spec in zip(jax.random.split(key, len(specs)), specs, strict=True)
-        ]
-    )
+    return tbe.init(list(map(table, jax.random.split(key, len(specs)), specs)))

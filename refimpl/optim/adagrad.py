@@ -11,10 +11,11 @@ from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic, casts
 from refimpl.optim._engine.constants import Constants
-from refimpl.optim._engine.elementwise import ElementwiseRule, in_double
+from refimpl.optim._engine.elementwise import ElementwiseRule
 from refimpl.optim._engine.expressions import l2_decay
 from refimpl.optim._engine.hyper import Hyperparameter, check_range
 from refimpl.optim._engine.placement import Tensor
+from refimpl.optim._engine.promotion import in_double
 from refimpl.optim._engine.rule import Doubles, Slots, Stored
 from refimpl.optim._engine.settings import Settings
 from refimpl.optim._engine.tensor_ops import TensorOps
@@ -69,7 +70,8 @@ class GpuAdagrad(Adagrad):
     def formula(
         self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
     ) -> Stored:
-        d, h, widen, assign = in_double(ar, c)
+        d, widen, assign = in_double(ar)
+        h = c.rounded_by(d)
         is_uneven = self.build.adagrad_contracts_unevenly and tensor.dtype == jnp.float64
         rounded = tensor.rounds_l2_product(self.maximize) if is_uneven else None
         g = assign(l2_decay(d, widen(g), widen(p), h, rounded=rounded))

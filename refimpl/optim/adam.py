@@ -10,11 +10,12 @@ from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic
 from refimpl.optim._engine.constants import Constants
-from refimpl.optim._engine.elementwise import ElementwiseRule, in_double
+from refimpl.optim._engine.elementwise import ElementwiseRule
 from refimpl.optim._engine.expressions import l2_decay, lerp, maximum, sum_of_products
 from refimpl.optim._engine.hyper import Hyperparameter, check_range
 from refimpl.optim._engine.libraries import SINGLE, power, powers
 from refimpl.optim._engine.placement import Tensor
+from refimpl.optim._engine.promotion import in_double
 from refimpl.optim._engine.rule import Slots, Stored
 from refimpl.optim._engine.settings import Settings
 from refimpl.optim._engine.tensor_ops import TensorOps
@@ -113,7 +114,8 @@ class GpuAdamInDouble(GpuAdam):
     def formula(
         self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
     ) -> Stored:
-        d, h, widen, assign = in_double(ar, c)
+        d, widen, assign = in_double(ar)
+        h = c.rounded_by(d)
         if not self.decoupled:
             g = assign(l2_decay(d, widen(g), widen(p), h))
         elif "weight_decay" in c:

@@ -11,9 +11,9 @@ from refimpl.arith import SCALARS, Arithmetic, casts
 from refimpl.arith.libm.glibc import expf
 from refimpl.arith.xla.loops import in_order
 from refimpl.optim._engine import fbgemm_options
-from refimpl.optim._engine.elementwise import Mixed
 from refimpl.optim._engine.hyper import Hyperparameter
 from refimpl.optim._engine.libraries import SINGLE, power
+from refimpl.optim._engine.promotion import in_double
 from refimpl.optim._engine.rows import RowRule, Store
 from refimpl.optim._engine.rule import Doubles, Slots
 from refimpl.optim._engine.settings import Settings
@@ -156,8 +156,8 @@ class CounterAdagrad(RowRule):
     ) -> Array:
         """CowClip shortens the step where the gradient is long for its row."""
         on_cpu = not self.build.on_gpu
-        w, mixed = ar.load(weights), Mixed.of(ar, in_double=on_cpu)
-        d, widen = mixed.wide, mixed.widen
+        d, widen, assign = in_double(ar, only_if=on_cpu)
+        w = ar.load(weights)
         if on_cpu and weights.dtype == jnp.float16:  # In C++, a product of two halves is a half.
             w_squares = in_order(ar, ar.add, ar.load(ar.store(ar.mul(w, w), jnp.float16)))[:, None]
         else:
@@ -165,7 +165,7 @@ class CounterAdagrad(RowRule):
         scaled_norm = ar.mul(ar.load(c["weight_norm_coefficient"]), ar.sqrt(w_squares))
         limit = d.mul(widen(count), widen(ar.fmax(scaled_norm, ar.load(c["lower_bound"]))))
         ratio = d.fmin(d.load(1.0), d.div(limit, widen(ar.sqrt(g_squares))))
-        return mixed.assign(d.mul(ratio, widen(multiplier)))
+        return assign(d.mul(ratio, widen(multiplier)))
 
     def shared(self, slots: list[Slots]) -> Doubles:
         if not (self.adjusts_tail_ids and slots):

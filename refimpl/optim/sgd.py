@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 
 from refimpl.arith import SCALARS, Arithmetic
 from refimpl.optim._engine.constants import Constants
-from refimpl.optim._engine.elementwise import ElementwiseRule, in_double
+from refimpl.optim._engine.elementwise import ElementwiseRule
 from refimpl.optim._engine.expressions import l2_decay, multiply_add, sum_of_products
 from refimpl.optim._engine.hyper import Hyperparameter, check_range, is_zero, known_value
 from refimpl.optim._engine.placement import Mask, Tensor
+from refimpl.optim._engine.promotion import in_double
 from refimpl.optim._engine.rule import Doubles, Slots, Stored
 from refimpl.optim._engine.settings import Settings
 from refimpl.optim._engine.tensor_ops import TensorOps
@@ -113,7 +114,8 @@ class GpuSGDInDouble(GpuSGD):
     def formula(
         self, ar: Arithmetic, p: Array, g: Array, state: Slots, c: Constants, tensor: Tensor
     ) -> Stored:
-        d, h, widen, assign = in_double(ar, c)
+        d, widen, assign = in_double(ar)
+        h = c.rounded_by(d)
         g, new = assign(l2_decay(d, widen(g), widen(p), h)), Slots()
         if "momentum" in c:
             buffer = widen(state["momentum_buffer"])

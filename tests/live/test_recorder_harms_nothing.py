@@ -24,7 +24,7 @@ from parity.kernels.tables.cases import TableCase
 from parity.kernels.tables.driver import build_module
 from parity.oracles.recorder import in_full
 from parity.trace.reader import open_trace
-from parity.trace.writer import digest
+from parity.trace.tensors import digest
 from parity.verdict import Verdict
 from tests.live.helpers import check
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from parity.errors import look_up
 from parity.host import Host
+from parity.identify.trial import uses
 from parity.kernels.optimizers import optimizer_named
-from parity.kernels.optimizers.leaves import Leaf, uses
+from parity.kernels.optimizers.leaves import Leaf
 from parity.replay import Tensors
 from parity.trace.reader import Part
 

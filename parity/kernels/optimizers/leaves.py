@@ -35,15 +35,6 @@ class Leaf(NamedTuple):
     group: int
 
 
-def uses(parts: list[Part], scalar: str) -> bool:
-    """Whether a hyperparameter is ever other than 0."""
-    return any(
-        name.rpartition("/")[2] == scalar and part.constants.get(name) != 0
-        for part in parts
-        for name in part.header["columns"]["scalars"]
-    )
-
-
 def leaf_of(part: Part, index: int, name: str, tensors: Tensors, step: Step[np.ndarray]) -> Leaf:
     """With the state that an optimizer creates at its first step. A missing gradient is zero."""
     group, param = part.options["groups"][index], tensors[f"{name}/param"]

@@ -9,19 +9,18 @@ import torch
 
 from parity.builds import build_of
 from parity.errors import InputError
+from parity.kernels.case import DTYPES
 from parity.kernels.optimizers.optimizer import Optimizer, with_betas_apart
 from parity.oracles.recorder import Tensors, device_provenance, provenance
 from parity.oracles.tracers import unreadable
-from parity.trace.writer import dtype_name
-
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from parity.trace.tensors import dtype_name
 
 
 def refusal(name: str, param: torch.Tensor) -> str | None:
     """Why this parameter cannot be recorded, if it cannot."""
     if kind := unreadable(param):
         return f"cannot record parameter {name}, which is {kind}"
-    if param.dtype not in _DTYPES:
+    if dtype_name(param) not in DTYPES:
         kind = "complex" if param.dtype.is_complex else dtype_name(param)
         return f"cannot record {kind} parameters, such as {name}"
     if param.grad is not None and (kind := unreadable(param.grad)):

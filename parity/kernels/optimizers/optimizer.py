@@ -6,6 +6,10 @@ from typing import Any
 
 from parity.kernels.optimizers.cases import DenseCase
 
+# A step's inputs in a trace, beside the gradients.
+LOSS_SCALING = ("grad_scale", "found_inf")
+ROOT_ERROR = "root_error"
+
 _OPTAX_NAMES = {"lr": "learning_rate", "beta1": "b1", "beta2": "b2"}
 
 
@@ -43,6 +47,11 @@ class Optimizer:
     formulas: str | None = None
     benchmark: dict[str, Any] | None = None
     optax: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def can_decouple(self) -> bool:
+        """Whether each group says if it is Adam's or AdamW's."""
+        return "decoupled_weight_decay" in self.flags
 
     def argument(self, name: str) -> str:
         """refimpl's name for an option."""

@@ -9,11 +9,11 @@ import torch
 
 from parity.errors import InputError
 from parity.kernels.optimizers import OPTIMIZERS, limits
-from parity.kernels.optimizers.optimizer import with_betas_apart
+from parity.kernels.optimizers.optimizer import LOSS_SCALING, ROOT_ERROR, with_betas_apart
 from parity.kernels.optimizers.step_calls import StepCalls, refuse_compiled
 from parity.oracles.recorder import Recorder, Tensors, device_provenance
 from parity.trace.format import Options
-from parity.trace.writer import bits_of, dtype_name, frozen
+from parity.trace.tensors import bits_of, dtype_name, frozen
 
 _KERNELS = {getattr(torch.optim, record.name): name for name, record in OPTIMIZERS.items()}
 
@@ -117,7 +117,7 @@ class OptimizerRecorder(Recorder):
         if shared := limits.sharing({name: x["param"] for name, x in stepped.items()}):
             self._caveat(shared)
         inputs = {f"{name}/grad": tensors["grad"] for name, tensors in stepped.items()}
-        for name in ("grad_scale", "found_inf"):
+        for name in LOSS_SCALING:
             if (value := getattr(self._source, name, None)) is not None:
                 inputs[name] = value
         return inputs
@@ -161,7 +161,7 @@ class OptimizerRecorder(Recorder):
                 }
                 # In f32 and f64, the last bit of the CPU's `torch.sqrt` depends on the processor.
                 if has_stepped and not group.get("fused") and param.is_cpu and param.itemsize >= 4:
-                    inputs[f"{name}/root_error"] = _root_errors(radicand(state, group))
+                    inputs[f"{name}/{ROOT_ERROR}"] = _root_errors(radicand(state, group))
         super()._end(results)
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import refimpl
 from parity.kernels.optimizers import optimizer_named
 from parity.kernels.optimizers.groups import leaves_of, under
-from parity.kernels.optimizers.roots import ROOT_ERROR, with_recorded_roots
+from parity.kernels.optimizers.optimizer import LOSS_SCALING, ROOT_ERROR
+from parity.kernels.optimizers.roots import with_recorded_roots
 from parity.replay import Recorded, Replay, StepFunction, Tensors, non_defaults, varying_doubles
 from parity.trace.format import Options, Step
 from parity.trace.reader import Part
 
 _IMPLEMENTATION = ("fused", "foreach", "threads")
-_LOSS_SCALING = ("grad_scale", "found_inf")
 _ROOTS = Recorded(
     {"recorded_roots": True},
     "the CPU's torch.sqrt is not correctly rounded; with the roots that it gave, all is exact",
@@ -34,7 +34,7 @@ def _build(part: Part, keywords: dict[str, Any]) -> StepFunction:
         tensors: Tensors, inputs: Tensors, present: Tensors, doubles: Tensors
     ) -> Tensors:
         scalars = part.constants | doubles
-        scaling = {name: inputs[name] for name in _LOSS_SCALING if name in inputs}
+        scaling = {name: inputs[name] for name in LOSS_SCALING if name in inputs}
         new = dict(tensors)
         for index, group in groups:
             tx = _transform(part, index, scalars, _state_dtype(tensors, group) | keywords)
@@ -110,7 +110,7 @@ def _state_from(tensors: Tensors, fresh: Any) -> Any:
 
 
 def _factory(kernel: str, group: Options) -> Any:
-    if kernel in ("adam", "adamw"):
+    if optimizer_named(kernel).can_decouple:
         return refimpl.adamw if group["decoupled_weight_decay"] else refimpl.adam
     return getattr(refimpl, kernel)
 
@@ -141,7 +141,7 @@ def _describe(part: Part) -> list[str]:
         words += non_defaults(_factory(part.kernel, group), _arguments(part, index, scalars))
     # PyTorch's own default says nothing.
     words = [word for word in words if word != "foreach=False"]
-    return words + [name for name in _LOSS_SCALING if part.has_input(name)]
+    return words + [name for name in LOSS_SCALING if part.has_input(name)]
 
 
 def _recorded(part: Part) -> Recorded | None:

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from parity.kernels.optimizers.optimizer import ROOT_ERROR
 from refimpl.arith import casts
 from refimpl.optim._engine.constants import Constants
 from refimpl.optim._engine.rule import Doubles, Slots
 from refimpl.optim._engine.tensor_ops import TensorOps
 from refimpl.optim._engine.transform import Adapter, Transform
-
-ROOT_ERROR = "root_error"
 
 
 @dataclasses.dataclass(frozen=True)

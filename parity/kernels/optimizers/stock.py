@@ -11,10 +11,10 @@ import optax
 
 from parity.errors import look_up
 from parity.identify.findings import Variant
-from parity.identify.trial import Candidate
+from parity.identify.trial import Candidate, uses
 from parity.kernels.optimizers.formulas import written_as
 from parity.kernels.optimizers.groups import leaves_of, under
-from parity.kernels.optimizers.leaves import SLOTS, Leaf, treewise, uses
+from parity.kernels.optimizers.leaves import SLOTS, Leaf, treewise
 from parity.replay import StepFunction, Tensors
 from parity.trace.format import Options
 from parity.trace.reader import Part

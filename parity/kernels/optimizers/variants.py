@@ -13,11 +13,11 @@ import numpy as np
 from parity.builds import BUILDS, CURRENT
 from parity.identify import kernels
 from parity.identify.kernels import Kernel
-from parity.identify.trial import Recording, Trial, opening
+from parity.identify.trial import Recording, Trial, opening, uses
 from parity.kernels.defect import with_options
 from parity.kernels.optimizers import optimizer_named, sieve, stock
 from parity.kernels.optimizers.groups import leaves_of
-from parity.kernels.optimizers.leaves import leaf_of, moves, only, telling_leaf, uses
+from parity.kernels.optimizers.leaves import leaf_of, moves, only, telling_leaf
 from parity.replay import family_of
 from parity.trace.format import Step
 from parity.trace.reader import Part
@@ -66,7 +66,7 @@ def _opmaths(storage: set[np.dtype]) -> list[np.dtype]:
 
 def _decays(parts: list[Part], part: Part, first: Step[np.ndarray]) -> list[str | None]:
     """`None` leaves each group as the trace has it."""
-    if part.kernel not in ("adam", "adamw") or not uses(parts, "weight_decay"):
+    if not optimizer_named(part.kernel).can_decouple or not uses(parts, "weight_decay"):
         return [None]
     claims = {group["decoupled_weight_decay"] for p in parts for _, group, _ in leaves_of(p)}
     possible = [decay for decay in ("L2", "decoupled") if not _is_refuted(decay, part, first)]

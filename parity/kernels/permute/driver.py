@@ -25,9 +25,8 @@ def run(case: PermuteCase, path: Path) -> None:
         outputs = torch.ops.fbgemm.permute_multi_embedding(pooled, *plan)
         grads = [floats(output.shape[1]) for output in outputs]
         pooled_grads = torch.autograd.grad(outputs, pooled, grads)
-        return _named(pooled=pooled, grad_out=grads), _named(
-            output=outputs, pooled_grad=pooled_grads
-        )
+        inputs = _named(pooled=pooled, grad_out=grads)
+        return inputs, _named(output=outputs, pooled_grad=pooled_grads)
 
     write_calls(case, path, {"fbgemm": fbgemm_gpu.__version__}, (call() for _ in range(case.steps)))
 

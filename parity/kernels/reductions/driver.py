@@ -16,7 +16,7 @@ from parity.kernels.workload import Arrays
 from parity.oracles.calls import drawn, write_calls
 from parity.oracles.recorder import Tensors
 from parity.trace.patterns import spread
-from parity.trace.writer import bits_of
+from parity.trace.tensors import bits_of
 
 Reducer = Callable[[torch.Tensor], torch.Tensor]
 

@@ -7,15 +7,20 @@ from parity.kernels.case import Case
 
 
 class TableOptimizer(NamedTuple):
-    """Its name in FBGEMM's `OptimType`, and its factory in refimpl."""
+    """Attributes:
+    fbgemm, refimpl: Its name in FBGEMM's `OptimType`, and its factory in refimpl.
+    cpu_root_in_double: Whether the CPU's kernel takes its root, and adds `eps`, in doubles.
+    """
 
     fbgemm: str
     refimpl: str
+    has_eps: bool = True
+    cpu_root_in_double: bool = False
 
 
 TABLE_OPTIMIZERS = {
-    "table_sgd": TableOptimizer("EXACT_SGD", "sgd"),
-    "table_adagrad": TableOptimizer("EXACT_ADAGRAD", "adagrad"),
+    "table_sgd": TableOptimizer("EXACT_SGD", "sgd", has_eps=False),
+    "table_adagrad": TableOptimizer("EXACT_ADAGRAD", "adagrad", cpu_root_in_double=True),
     "rowwise_adagrad": TableOptimizer("EXACT_ROWWISE_ADAGRAD", "rowwise_adagrad"),
     "adagradw": TableOptimizer("EXACT_ROWWISE_ADAGRAD", "rowwise_adagrad"),
 }

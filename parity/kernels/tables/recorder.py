@@ -12,7 +12,7 @@ from parity.oracles.attachment import is_patch, layers, module_of, name_of
 from parity.oracles.recorder import Recorder, Tensors, device_provenance
 from parity.oracles.tracers import unreadable
 from parity.trace.format import Options
-from parity.trace.writer import digest, dtype_name, frozen
+from parity.trace.tensors import digest, dtype_name, frozen
 
 _SLOTS = ("momentum1", "prev_iter", "row_counter")
 _COUNTER_DECAY_MODES = ("none", "l2", "decouple", "adagradw")

@@ -93,12 +93,9 @@ def _name(table: int, slot: str) -> str:
 
 def _hyperparameters(part: Part) -> list[str]:
     """The recorded scalars that the part's optimizer reads."""
-    rule = part.options["optimizer"]
-    decays = "none" not in (
-        rule.get("weight_decay_mode", "none"),
-        rule.get("counter_weight_decay_mode"),
-    )
-    return ["learning_rate", *["eps"] * (part.kernel != "table_sgd"), *["weight_decay"] * decays]
+    rule, has_eps = part.options["optimizer"], TABLE_OPTIMIZERS[part.kernel].has_eps
+    modes = rule.get("weight_decay_mode", "none"), rule.get("counter_weight_decay_mode")
+    return ["learning_rate", *["eps"] * has_eps, *["weight_decay"] * ("none" not in modes)]
 
 
 def _module(

@@ -7,9 +7,9 @@ from typing import Any
 
 from parity.builds import CURRENT
 from parity.identify.kernels import Kernel, trial_of
-from parity.identify.trial import Recording, Trial
+from parity.identify.trial import Recording, Trial, uses
 from parity.kernels.defect import with_changed
-from parity.kernels.optimizers.leaves import uses
+from parity.kernels.tables.cases import TABLE_OPTIMIZERS
 from parity.trace.reader import Part
 from refimpl.arith import Arithmetic
 from refimpl.embedding.tables.rules import for_tables
@@ -24,8 +24,8 @@ def search(recording: Recording) -> list[Trial]:
 
 def tables(parts: list[Part]) -> Iterator[Kernel]:
     """Each device's kernel as claimed, and with one departure at a time: each compiles anew."""
-    name, rule = parts[0].kernel, parts[0].options["optimizer"]
-    claimed = {"opmath": "float32"} | ({} if name == "table_sgd" else {"eps": "outside the root"})
+    record, rule = TABLE_OPTIMIZERS[parts[0].kernel], parts[0].options["optimizer"]
+    claimed = {"opmath": "float32"} | ({"eps": "outside the root"} if record.has_eps else {})
     option = (
         "counter_weight_decay_mode" if "counter_weight_decay_mode" in rule else "weight_decay_mode"
     )
@@ -45,8 +45,8 @@ def tables(parts: list[Part]) -> Iterator[Kernel]:
         for mode in others:
             edit = functools.partial(with_changed, "optimizer", {option: mode})
             yield departing(options=claimed | {option: mode}, edit=edit)
-        # The CPU's element-wise Adagrad takes its root in doubles, out of `_EpsInside`'s reach.
-        if name != "table_sgd" and (build.on_gpu or name != "table_adagrad"):
+        # A root in doubles is out of `_EpsInside`'s reach.
+        if record.has_eps and (build.on_gpu or not record.cpu_root_in_double):
             keywords = kernel.keywords | {"vary_optimizer": _with_eps_inside}
             yield departing(options=claimed | {"eps": "inside the root"}, keywords=keywords)
 

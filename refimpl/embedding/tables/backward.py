@@ -19,7 +19,7 @@ from refimpl.embedding.duplicates import UNUSED, find_runs
 from refimpl.embedding.pooling import pool
 from refimpl.embedding.tables import gpu
 from refimpl.embedding.tables.bounds import Lookups
-from refimpl.embedding.tables.config import Config, TableState, bag_sizes, packed, unpacked
+from refimpl.embedding.tables.config import Config, TableState, bag_sizes
 from refimpl.optim._engine.rows import RowRule, Store
 from refimpl.optim._engine.rule import Doubles, Slots
 from refimpl.optim.rowwise import RowwiseAdagrad
@@ -143,15 +143,15 @@ def _update_block(
         g = sum_runs(runs, starts, ends)
 
         weights, slots = jax.tree.map(
-            lambda x: unpacked(x.at[rows].get(mode="clip")).reshape(size, -1), stored
+            lambda x: casts.unpacked(x.at[rows].get(mode="clip")).reshape(size, -1), stored
         )
         store = _rounding(ar, config, key, numbers)
         new = rule.update_rows(ar, config.as_cached(weights), g, slots, scalars, store)
 
         def put(rows: Array, whole: Array, part: Array) -> Array:
-            part = packed(part.reshape(size, *whole.shape[1:]))
+            part = casts.packed(part.reshape(size, *whole.shape[1:]))
             if part.dtype != whole.dtype:  # Back from a narrower cache.
-                part = casts.promote_half(unpacked(part))
+                part = casts.promote_half(casts.unpacked(part))
             return whole.at[rows].set(part, mode="drop")
 
         table = put(rows, stored[0], new[0])

@@ -50,7 +50,7 @@ def _locate(batch: Batch, indices: Array, offsets: Array) -> tuple[Array, Array,
     return features, in_bag, in_bag & ((indices < 0) | (indices >= sizes[features]))
 
 
-def _refused(mode: str, indices: Array, outside: Array) -> Array:
+def refused_ids(mode: str, indices: Array, outside: Array) -> Array:
     if mode in ("warning", "ignore"):
         return outside & (indices == _PRUNED)
     return outside & (mode == "fatal")
@@ -69,7 +69,7 @@ def report(batch: Batch, mode: str, indices: Array, offsets: Array) -> None:
     """Raise or warn, as the bounds mode says."""
     ids.require_offsets(offsets, len(indices))
     outside = _outside(batch, indices, offsets)
-    ids.require(_refused(mode, indices, outside), indices, "ids must be rows of their tables")
+    ids.require(refused_ids(mode, indices, outside), indices, "ids must be rows of their tables")
     if mode != "warning":
         return
     count = outside.sum()
@@ -90,7 +90,7 @@ def resolve(batch: Batch, mode: str, indices: Array, offsets: Array) -> Lookups:
     layout = batch.layout
     features, in_bag, outside = _locate(batch, indices, offsets)
     is_refused = (
-        ids.bad_offsets(offsets, len(indices)).any() | _refused(mode, indices, outside).any()
+        ids.bad_offsets(offsets, len(indices)).any() | refused_ids(mode, indices, outside).any()
     )
     firsts = jnp.array([layout.rows_of([table]).start for table in layout.features], jnp.int32)
     rows = jnp.where(outside, 0, indices) + firsts[features]

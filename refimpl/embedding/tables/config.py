@@ -37,16 +37,6 @@ class TableState:
     dtype: str = dataclasses.field(metadata={"static": True})
 
 
-def packed(x: Array) -> Array:
-    """bf16 as int16: XLA:CPU converts a whole bf16 array to f32 before it touches one row."""
-    return casts.to_bits(x) if x.dtype == jnp.bfloat16 else x
-
-
-def unpacked(x: Array) -> Array:
-    """The inverse of `packed`."""
-    return casts.from_bits(x, jnp.bfloat16) if x.dtype == jnp.int16 else x
-
-
 class Config(NamedTuple):
     """What shapes the program.
 
@@ -68,7 +58,7 @@ class Config(NamedTuple):
 
     def as_cached(self, rows: Array) -> Array:
         """Stored rows as the kernels see them."""
-        rows = unpacked(rows)
+        rows = casts.unpacked(rows)
         if rows.dtype == self.row_dtype:
             return rows
         return casts.narrow(casts.widen(rows, True), self.row_dtype, keep_subnormals=True)

@@ -23,7 +23,7 @@ from refimpl.embedding.tables.arguments import (
     checked_layout,
     checked_table,
 )
-from refimpl.embedding.tables.config import Config, TableState, packed, unpacked
+from refimpl.embedding.tables.config import Config, TableState
 from refimpl.embedding.tables.layout import Batch
 from refimpl.embedding.tables.rules import for_tables
 from refimpl.optim._engine.fbgemm_options import warn_of_ignored_decay
@@ -127,11 +127,11 @@ class TableBatchedEmbedding:
         state = TableState(count, iteration, blocks, *self._fresh_slots(blocks), dtype.name)
         if optimizer_state is not None:
             state = self._restored(state, optimizer_state)
-        return self._placed(jax.tree.map(packed, state))
+        return self._placed(jax.tree.map(casts.packed, state))
 
     def weights(self, state: TableState) -> list[Array]:
         """Each table, in the dtype that `init` was given."""
-        return [unpacked(x).astype(state.dtype) for x in self._storage.unstack(state.weights)]
+        return [casts.unpacked(x).astype(state.dtype) for x in self._storage.unstack(state.weights)]
 
     def optimizer_state(self, state: TableState) -> list[dict[str, Array]]:
         """Each table's state under FBGEMM's names, with the `count` and `iter` that all share."""
@@ -141,7 +141,7 @@ class TableBatchedEmbedding:
         }
         common = {"count": state.count, "iter": state.iter} | state.shared
         return [
-            {name: unpacked(tables[table]) for name, tables in by_name.items()} | common
+            {name: casts.unpacked(tables[table]) for name, tables in by_name.items()} | common
             for table in range(len(self._layout.specs))
         ]
 

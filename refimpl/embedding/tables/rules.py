@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from refimpl.arith import Arithmetic
-from refimpl.optim._engine.elementwise import Mixed
 from refimpl.optim._engine.hyper import is_zero
+from refimpl.optim._engine.promotion import in_double
 from refimpl.optim._engine.rows import RowRule, Store
 from refimpl.optim._engine.rule import Doubles, Slots
 from refimpl.optim._engine.transform import Adapter, Transform
@@ -50,16 +50,15 @@ class TableAdagrad(RowRule):
         self, ar: Arithmetic, weights: Array, g: Array, slots: Slots, c: Doubles, store: Store
     ) -> tuple[Array, Slots]:
         on_cpu = not self.build.on_gpu
-        mixed = Mixed.of(ar, in_double=on_cpu)
-        d, widen = mixed.wide, mixed.widen
+        d, widen, assign = in_double(ar, only_if=on_cpu)
 
         momentum1 = ar.fma(g, g, ar.load(slots["momentum1"]))
         denominator = d.add(d.sqrt(widen(momentum1)), widen(ar.load(c["eps"])))
         step = d.div(widen(ar.mul(ar.load(c["learning_rate"]), g)), denominator)
         new = {"momentum1": ar.store(momentum1, slots["momentum1"].dtype)}
         if on_cpu and weights.dtype == jnp.float16:
-            return _subtract_halves(ar, weights, mixed.assign(step), store), new
-        return store(mixed.assign(d.sub(widen(ar.load(weights)), step))), new
+            return _subtract_halves(ar, weights, assign(step), store), new
+        return store(assign(d.sub(widen(ar.load(weights)), step))), new
 
 
 def _subtract_halves(ar: Arithmetic, weights: Array, step: Array, store: Store) -> Array:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,32 +14,6 @@ from refimpl.optim._engine.constants import Constants
 from refimpl.optim._engine.placement import Tensor
 from refimpl.optim._engine.rule import Doubles, Inputs, Layout, Rule, Slots, Stored, is_set
 from refimpl.optim._engine.shards import Shard
-
-
-class Mixed(NamedTuple):
-    """C++ expressions of tensors and hyperparameters: in `wide`, which may be double."""
-
-    ar: Arithmetic
-    wide: Arithmetic
-
-    @classmethod
-    def of(cls, ar: Arithmetic, in_double: bool) -> "Mixed":
-        """The hyperparameters are doubles, or else in the working precision."""
-        return cls(ar, SCALARS if in_double and ar.dtype != jnp.float64 else ar)
-
-    def widen(self, x: Array) -> Array:
-        """A tensor as an operand."""
-        return x if self.wide is self.ar else self.ar.double(x)
-
-    def assign(self, x: Array) -> Array:
-        """A result, back in the working precision."""
-        return x if self.wide is self.ar else self.ar.load(x)
-
-
-def in_double(ar: Arithmetic, c: Constants) -> tuple[Arithmetic, Constants, Any, Any]:
-    """For a kernel whose hyperparameters are doubles: their arithmetic, they, and two casts."""
-    mixed = Mixed.of(ar, in_double=True)
-    return mixed.wide, c.rounded_by(mixed.wide), mixed.widen, mixed.assign
 
 
 @dataclasses.dataclass(frozen=True)

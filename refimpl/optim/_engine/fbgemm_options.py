@@ -8,7 +8,7 @@ from typing import Any
 from refimpl.optim._engine.hyper import Hyperparameter, check_range, known_value
 from refimpl.optim._engine.rows import RowRule
 from refimpl.optim._engine.settings import Settings
-from refimpl.optim._engine.transform import Transform, from_rule
+from refimpl.optim._engine.transform import Adapter, Transform
 
 OPTIONS_OF_MODE = {
     "none": ("max_norm",),
@@ -73,4 +73,4 @@ def transform(rule: RowRule, settings: Settings, **hyperparameters: Hyperparamet
         check_range(-math.inf if name in _MAY_BE_NEGATIVE else 0, math.inf, **{name: value})
     warn_of_ignored_decay(rule, hyperparameters["weight_decay"])
     rule = dataclasses.replace(rule, build=settings.build)
-    return from_rule(rule, settings, **hyperparameters)
+    return Adapter(rule, settings, hyperparameters).transform()

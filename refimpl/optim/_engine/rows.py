@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental import checkify
 
 from refimpl.arith import SCALARS, Arithmetic, casts
-from refimpl.optim._engine.rule import Doubles, Inputs, Layout, Rule, Slots
+from refimpl.optim._engine.rule import Doubles, Inputs, Layout, Rule, Slots, Stored
 
 Store = Callable[[Array], Array]
 
@@ -76,9 +76,7 @@ class RowRule(Rule):
     def scalars(self, hyper: Doubles, step: Array, previous: Array) -> Doubles:
         return hyper | {"iter": SCALARS.load(step), "last_iter": SCALARS.load(previous)}
 
-    def apply(
-        self, ar: Arithmetic, stored: tuple[Array, Slots], inputs: Inputs, layout: Layout
-    ) -> tuple[Array, Slots]:
+    def apply(self, ar: Arithmetic, stored: Stored, inputs: Inputs, layout: Layout) -> Stored:
         param, slots = stored
         if inputs.shard is not None and inputs.shard.starts.keys() != {0}:
             raise ValueError("a row-wise optimizer needs whole rows: specs may split only axis 0")
@@ -86,21 +84,17 @@ class RowRule(Rule):
         shared = self.update_shared(
             {n: x for n, x in slots.items() if n == "max_counter"}, inputs.scalars
         )
-        old = (
-            param.reshape(shape),
-            {n: x.reshape(-1, 1) for n, x in slots.items() if n not in shared},
-        )
-        g, store = (
-            inputs.unscaled_grad(ar).reshape(shape),
-            functools.partial(ar.store, dtype=param.dtype),
-        )
-        new = self.update_rows(ar, old[0], g, old[1], inputs.scalars | shared, store)
+        weights = param.reshape(shape)
+        columns = {n: x.reshape(-1, 1) for n, x in slots.items() if n not in shared}
+        g = inputs.unscaled_grad(ar).reshape(shape)
+        store = functools.partial(ar.store, dtype=param.dtype)
+        new = self.update_rows(ar, weights, g, columns, inputs.scalars | shared, store)
 
         looked_up = inputs.rows
         if looked_up is None:
             looked_up = (casts.magnitude_bits(inputs.grad).reshape(shape) != 0).any(axis=1)
         keep_others = functools.partial(casts.select_bits, looked_up.reshape(-1, 1))
-        weights, columns = jax.tree.map(keep_others, new, old)
+        weights, columns = jax.tree.map(keep_others, new, (weights, columns))
         return weights.reshape(param.shape), shared | {
             n: x.reshape(slots[n].shape) for n, x in columns.items()
         }

@@ -86,9 +86,7 @@ class Rule(abc.ABC):
         """What upstream computes once for a tensor. `step` counts from 1, after `previous`."""
 
     @abc.abstractmethod
-    def apply(
-        self, ar: Arithmetic, stored: tuple[Array, Slots], inputs: Inputs, layout: Layout
-    ) -> tuple[Array, Slots]:
+    def apply(self, ar: Arithmetic, stored: Stored, inputs: Inputs, layout: Layout) -> Stored:
         """The new parameter and slots, in their storage dtypes."""
 
     def shared(self, slots: list[Slots]) -> Doubles:

@@ -62,11 +62,6 @@ class Transform(optax.GradientTransformationExtraArgs):
         return self.init, self.update, self.step, self._keywords
 
 
-def from_rule(rule: Rule, settings: Settings, **hyperparameters: hyper.Hyperparameter) -> Transform:
-    """Apply `rule` to each leaf of a tree."""
-    return Adapter(rule, settings, hyperparameters).transform()
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Adapter:
     """A rule with its options, and the methods of the transform that they make."""

@@ -17,7 +17,7 @@ from refimpl.optim._engine.python_numbers import Number
 from refimpl.optim._engine.rule import Doubles, Inputs, Layout, Slots, Stored
 from refimpl.optim._engine.settings import Settings
 from refimpl.optim._engine.tensor_ops import GpuOps, TensorOps
-from refimpl.optim._engine.transform import Adapter, Transform, from_rule
+from refimpl.optim._engine.transform import Adapter, Transform
 
 # Among the hyperparameters, for one that stands for a tensor of so many bits.
 _TENSOR = "{}/tensor{}"
@@ -98,7 +98,7 @@ def dense_transform(
     fields: dict[str, Any] = {name: bool(flag) for name, flag in flags.items()}
     fields["build"] = settings.build
     if not issubclass(kind, Unfused):
-        return from_rule(kind(**fields), settings, **hyperparameters)
+        return Adapter(kind(**fields), settings, hyperparameters).transform()
     foreach = bool(settings.foreach) or settings.build.on_gpu
     rule = kind(**fields, foreach=foreach, threads=settings.threads or 1)
     return _UnfusedAdapter(rule, settings, hyperparameters).transform()
