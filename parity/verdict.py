@@ -68,9 +68,9 @@ class Result:
 
     @property
     def is_open(self) -> bool:
-        """Whether its bits differ, and nothing says if that is right or wrong."""
-        is_unverified = self.verdict == Verdict.UNVERIFIED
-        return is_unverified and not (self.mismatch is None or self.mismatch.tensor in self.skipped)
+        """Whether it was replayed, and nothing says if its bits are right or wrong."""
+        is_excused = self.mismatch is not None and self.mismatch.tensor in self.skipped
+        return self.verdict == Verdict.UNVERIFIED and self.steps > 0 and not is_excused
 
     @property
     def needs_attention(self) -> bool:

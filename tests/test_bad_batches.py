@@ -190,6 +190,22 @@ def test_the_report_survives_accumulation_and_no_overflow_imitates_it():
     assert not nn.is_bad_batch({})
 
 
+def test_a_second_lookup_of_every_row_does_not_hide_the_report():
+    model = nnx.Dict(bag=nn.EmbeddingBag(4, 4, rngs=nnx.Rngs(0)), head=nnx.Param(jnp.ones(4)))
+    optimizer = nn.Optimizer(model, refimpl.sgd(0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, query, document):
+        grads = nnx.grad(lambda m: (m.bag(query) * m.bag(document) * m.head).sum())(model)
+        optimizer.update(model, grads)
+        return nn.is_bad_batch(grads)
+
+    before, every_row = everything(model, optimizer), np.array([[0, 1, 2, 3]])
+    assert step(model, optimizer, np.array([[0, 9]]), every_row)
+    assert_same_bits(everything(model, optimizer), before)
+    assert not step(model, optimizer, np.array([[0, 1]]), every_row)
+
+
 def test_outside_jit_a_skipped_step_warns():
     state = nn.TrainState.create(apply_fn=None, params={"w": jnp.ones((9, 4))}, tx=optax.sgd(1.0))
     with pytest.warns(UserWarning, match="this step is skipped"):

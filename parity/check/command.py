@@ -87,7 +87,7 @@ def _status(results: list[Result]) -> int:
     if names := [result.name for result in results if result.is_open]:
         raise InputError(
             f"{len(names)} of {len(results)} could not be verified, such as {names[0]}: the bits "
-            "differ where refimpl has no reference for them"
+            "differ where refimpl has no reference for them, or no step had a gradient"
         )
     return 0
 

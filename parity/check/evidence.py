@@ -11,7 +11,7 @@ from parity.errors import InputError
 from parity.kernels.defect import Partial
 from parity.kernels.optimizers import OPTIMIZERS
 from parity.replay import Outputs, Tensors
-from parity.trace.format import Step
+from parity.trace.format import OCCASIONAL_OUTPUTS, Step
 from parity.trace.reader import Trace
 from parity.verdict import Located, Mismatch
 
@@ -83,7 +83,7 @@ def _unrecorded(trace: Trace, step: Step[np.ndarray], tensors: Tensors) -> list[
         is_table = "indices" in step.inputs
         # A lookup is left out if another step came between it and its backward pass.
         may_lack = is_table and (step.number > 0 or "checksum" in first.header)
-        if lost := [x for x in names if not (may_lack and x in ("output", "per_sample_grad"))]:
+        if lost := [x for x in names if not (may_lack and x in OCCASIONAL_OUTPUTS)]:
             problem = f"step {step.number} has no digest of {lost[0]}"
             raise InputError(f"{trace.path}: damaged trace ({problem})")
     return names

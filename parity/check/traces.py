@@ -63,7 +63,8 @@ def _check(name: str, trace: Trace) -> Result:
     for needs in _ATTEMPTS:
         plain = weigh(trace, _replay(trace, needs))
         if (mismatch := plain.mismatch) is None:
-            return result(Verdict.EXACT, needs=needs, skipped=plain.skipped)
+            verdict = Verdict.EXACT if _has_inputs(trace) else Verdict.UNVERIFIED
+            return result(verdict, needs=needs, skipped=plain.skipped)
         inexact = functools.partial(result, needs=needs, mismatch=mismatch)
         failures.append(_Failure(mismatch))
         if recorded:
@@ -113,9 +114,13 @@ def _notes(trace: Trace) -> list[str]:
             f"weights or state changed outside the kernel before {len(trace.edited)} of the steps, "
             f"first before step {trace.edited[0]}: those changes are taken as recorded, not checked"
         )
-    if not any(part.header["columns"]["inputs"] for part in trace.parts):
+    if not _has_inputs(trace):
         notes.append("no step had a gradient, so the kernel computed nothing")
     return notes
+
+
+def _has_inputs(trace: Trace) -> bool:
+    return any(part.header["columns"]["inputs"] for part in trace.parts)
 
 
 def _progress(failure: _Failure) -> tuple[int, float, int]:

@@ -120,7 +120,7 @@ def _source() -> str:
     """A digest of the code that makes the programs, without its comments and docstrings."""
     here, digest = Path(__file__).parent, hashlib.sha256()
     library = sorted(Path(refimpl.__file__).parent.rglob("*.py"))
-    for path in *library, *sorted(here.parent.glob("cases/*.py")), here / "cases.py":
+    for path in *library, *sorted(here.parent.glob("kernels/**/*.py")), here / "cases.py":
         tree = ast.parse(path.read_bytes())
         for node in ast.walk(tree):
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):

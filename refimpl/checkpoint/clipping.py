@@ -48,17 +48,29 @@ def arguments(
     position = {path: index for index, path in enumerate(of_model)}
     agree = all(group == sorted(group, key=position.__getitem__) for group in by_group)
     is_lost = _is_sorted(model_state, places) or (not agree and _has_bias_first(list(places)))
-    if is_lost and sum(map(bool, by_group)) == 1:
-        return given, trained
-    if "positions" not in given and (is_lost or not agree):
-        cause = (
+    # One group stands in for `model.parameters()`, unless its own order speaks against that.
+    is_replaced = is_lost and not agree and not any(map(_is_rearranged, groups))
+    if is_lost and sum(map(bool, by_group)) > 1:
+        doubt = (
             "the model's state is sorted by name, and the optimizer's groups do not say how "
             "their parameters interleave"
-            if is_lost
-            else "the model's state and the optimizer list the parameters in different orders"
         )
-        warnings.warn(f"{cause}: {_SAY_WHICH}", stacklevel=3)
-    return given, trained if is_lost and not agree else of_model
+    elif not agree and not (is_replaced and _has_bias_first(list(places))):
+        doubt = "the model's state and the optimizer list the parameters in different orders"
+    else:
+        doubt = None
+    if doubt and "positions" not in given:
+        warnings.warn(f"{doubt}: {_SAY_WHICH}", stacklevel=3)
+    return given, trained if is_replaced else of_model
+
+
+def _is_rearranged(names: Sequence[str]) -> bool:
+    """Whether numbered layers come in another order than a `Sequential` would give them."""
+    for first, second in itertools.pairwise(name.split(".") for name in names):
+        a, b = next(((a, b) for a, b in zip(first, second, strict=False) if a != b), ("", ""))
+        if a.isdecimal() and b.isdecimal() and int(a) > int(b):
+            return True
+    return False
 
 
 def _is_sorted(model_state: Mapping[str, Any], places: Mapping[str, Place]) -> bool:

@@ -155,7 +155,15 @@ def _is_unsettled_convolution(entry: Entry) -> bool:
     is_mirrored = tuple(entry.axes or ()) == (ndim - 2, ndim - 1, *range(ndim - 2)) and has_window
     is_guess = is_square and entry.is_kernel and not entry.is_given
     sounds_transposed = _SOUNDS_TRANSPOSED.search(f"{entry.name} {entry.path}")
-    if (is_mirrored and (ndim > 3 or sounds_transposed)) or (is_guess and sounds_transposed):
+    seems_transposed = is_mirrored and (ndim > 3 or sounds_transposed)
+    if seems_transposed and entry.is_given:
+        warnings.warn(
+            f"{entry.name!r} seems to be a ConvTranspose's: unless you have mirrored its window, "
+            f"or Flax has transpose_kernel=True, its outputs will be wrong: {_SAY_WHICH}",
+            stacklevel=6,
+        )
+        return False
+    if seems_transposed or (is_guess and sounds_transposed):
         raise ValueError(
             f"{entry.name!r} seems to be a ConvTranspose's, whose window Flax may need mirrored: "
             + _SAY_WHICH

@@ -7,10 +7,12 @@ overflow would give. Both survive a cast, a scale and a sum with finite gradient
 """
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
 
 from refimpl.arguments import scalar
@@ -92,6 +94,9 @@ def _mark(grad: Array) -> Array:
 
 def _reports(grads: Any) -> list[Array]:
     flags = []
+    for node in jax.tree.leaves(grads, is_leaf=_is_bags_weight):
+        if _is_bags_weight(node):
+            flags += [_is_all_nan(grad) for grad in jax.tree.leaves(node) if grad.size]
     for path, grad in jax.tree.leaves_with_path(grads):
         # Flax's variables and boxes add a last key of their own.
         keys = jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value")
@@ -103,6 +108,23 @@ def _reports(grads: Any) -> list[Array]:
     return flags
 
 
+def bags_weight(weight: Array) -> nnx.Param:
+    """A parameter whose gradient counts as a report also if it is NaN throughout.
+
+    Other uses of the weight get the bad lookup's NaN, and may add it to every row of the mark.
+    """
+    return nnx.Param(weight, is_bags_weight=True)
+
+
+def _is_bags_weight(node: Any) -> bool:
+    return isinstance(node, nnx.Variable) and "is_bags_weight" in node.get_metadata()
+
+
+@jax.jit
+def _is_all_nan(grad: Array) -> Array:
+    return _if_suspect(grad, lambda: jnp.isnan(grad).all(axis=(-2, -1)).any())
+
+
 @jax.jit
 def _is_marked(grad: Array) -> Array:
     """Another use of the weight may have added NaN to some rows, but one must be whole."""
@@ -112,6 +134,10 @@ def _is_marked(grad: Array) -> Array:
         is_possible = (agrees | jnp.isnan(grad)).all(axis=(-2, -1))
         return (is_possible & agrees.all(axis=-1).any(axis=-1)).any()
 
+    return _if_suspect(grad, search)
+
+
+def _if_suspect(grad: Array, search: Callable[[], Array]) -> Array:
     if any(jax.typeof(grad).sharding.spec):  # An axis that is `Explicit` cannot be indexed.
         return search()
     # One element spares a good batch the pass over the whole gradient.

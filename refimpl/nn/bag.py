@@ -14,7 +14,7 @@ from refimpl.arith.xla.meshes import whole
 from refimpl.embedding import ids
 from refimpl.embedding.bag import function
 from refimpl.embedding.bag.renorm import checked_weight, renorm
-from refimpl.nn.bad_batches import reporting
+from refimpl.nn.bad_batches import bags_weight, reporting
 
 _STANDARD_NORMAL = nnx.initializers.normal(1.0)
 
@@ -86,14 +86,14 @@ class EmbeddingBag(nnx.Module):
         weight = weight_init(rngs.params(), (num_embeddings, embedding_dim), param_dtype)
         # A bad option is refused here, and not at the first call.
         jax.eval_shape(self._pooled, jax.ShapeDtypeStruct((1, 1), jnp.int32), weight)
-        self.weight = nnx.Param(weight if padding_idx is None else weight.at[padding_idx].set(0))
+        self.weight = bags_weight(weight if padding_idx is None else weight.at[padding_idx].set(0))
 
     @classmethod
     def from_pretrained(cls, embeddings: ArrayLike, **options: Any) -> Self:
         """With a copy of these rows as `weight`. Unlike PyTorch's, it is not frozen."""
         weight = checked_weight(embeddings)
         bag = nnx.eval_shape(lambda: cls(*weight.shape, **options, rngs=nnx.Rngs(0)))
-        bag.weight = nnx.Param(jnp.array(weight))
+        bag.weight = bags_weight(jnp.array(weight))
         return bag
 
     def __call__(

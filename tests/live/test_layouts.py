@@ -85,7 +85,8 @@ def test_a_convolution_of_unknown_kind_is_never_taken_in_silence():
     oblong, like = {"weight": random(0, (4, 3, 2, 2))}, shapes(kernel=(2, 2, 4, 3))
     with pytest.raises(ValueError, match="say so in layers"):
         from_torch(oblong, like=like)
-    with pytest.raises(ValueError, match="may need mirrored"):
+    # Whoever gives the axes may have mirrored the window too.
+    with pytest.warns(UserWarning, match="unless you have mirrored"):
         from_torch(oblong, like=like, transposes={"weight": (2, 3, 0, 1)})
 
 
@@ -191,6 +192,19 @@ def test_norms_are_added_in_the_optimizers_order_if_the_models_is_lost(tmp_path,
     model = stem_body_head()
     optimizer = torch.optim.SGD(model.named_parameters(), 0.1, fused=True)
     run = from_torch(through_safetensors(model, tmp_path, read), optimizer.state_dict(), clip=0.1)
+    check_steps(model, optimizer, run, 20)
+
+
+@pytest.mark.parametrize("names", [("0", "1", "2", "3"), ("stem", "body", "neck", "head")])
+def test_a_sorted_state_without_biases_may_be_in_its_own_order(names):
+    layers = [(name, torch.nn.Linear(2, 2, bias=False)) for name in names]
+    model = torch.nn.Sequential(collections.OrderedDict(layers))
+    named = list(model.named_parameters())
+    # Numbers show that the optimizer's order is not the model's. Words do not.
+    order = named[2:] + named[:2] if names[0] == "0" else named
+    optimizer = torch.optim.SGD(order, 0.1, fused=True)
+    with pytest.warns(UserWarning, match="in different orders"):
+        run = from_torch(dict(sorted(model.state_dict().items())), optimizer.state_dict(), clip=0.1)
     check_steps(model, optimizer, run, 20)
 
 

@@ -85,6 +85,15 @@ def test_edits_between_steps_and_new_groups(tmp_path, model):
     assert "before 3 of the steps, first before step 2" in check(tmp_path / "t").notes[-1]
 
 
+def test_steps_without_a_gradient_prove_nothing(tmp_path, model):
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with parity.record(optimizer, tmp_path / "t"):
+        optimizer.step()
+    result = check(tmp_path / "t")
+    assert (result.verdict, result.needs_attention) == ("unverified", True)
+    assert "no step had a gradient" in result.notes[-1]
+
+
 def test_closures(tmp_path, model):
     optimizer = torch.optim.Adagrad(model.parameters(), fused=True)
     parity.record(optimizer, tmp_path / "t.safetensors", steps=2)
