@@ -304,8 +304,6 @@ def test_a_lookup_under_global_decay(match):
     assert_same_bits(tbe.lookup(state, *batch, iteration=5), pooled((7 / 8) ** 3))
     assert_same_bits(tbe.lookup(state, *batch, learning_rate=1.0), pooled(3 / 4))
     assert_same_bits(tbe.lookup(state, *batch, training=False), pooled(1))
-    module = refimpl.nn.TableBatchedEmbedding(tbe, state, batch_size=1, max_ids=6)
-    assert_same_bits(module(*batch, iteration=5), pooled((7 / 8) ** 3))
     weighted = fused_total(zip(scales, F(7 / 8) * table, strict=True))
     assert_same_bits(tbe.lookup(state, *batch, scales), weighted[None])
 

@@ -17,6 +17,7 @@ from tests.helpers import assert_same_bits, random, run_steps
 from tests.meshes import mesh_of
 from tests.test_checkpoint import saved
 from tests.test_docs import blocks
+from tests.test_gpu_embeddings import last_seen_at_step_1
 
 SPECS = [(70_000, 8), (9, 8)]
 TBE = refimpl.TableBatchedEmbedding(SPECS, optimizer=refimpl.rowwise_adagrad(0.1))
@@ -263,3 +264,12 @@ def test_the_assertions_name_a_variable_by_its_path():
     assert_bits_equal(nnx.State({"b": nnx.Param(jnp.asarray(x))}), nnx.State({"b": nnx.Param(x)}))
     with pytest.raises(AssertionError, match=r"\bb\b"):
         assert_bits_equal(*(nnx.State({"b": nnx.Param(y)}) for y in (x, -x)))
+
+
+@pytest.mark.parametrize("match", ["cpu", "rocm"])
+def test_the_module_passes_the_iteration_to_a_lookup_under_global_decay(match):
+    tbe, state = last_seen_at_step_1(random(0, (6, 16)), match)
+    batch = np.arange(6), [0, 6]
+    found = nn.TableBatchedEmbedding(tbe, state, batch_size=1, max_ids=6)(*batch, iteration=5)
+    assert_same_bits(found, tbe.lookup(state, *batch, iteration=5))
+    assert (found != tbe.lookup(state, *batch)).all()
